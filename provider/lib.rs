@@ -1,0 +1,1 @@
+//! The C edge of rsmlx.

@@ -1,0 +1,95 @@
+//! Memory that the application has lent us.
+//!
+//! The promise is made once, where a [`Buffer`] is built. Everything after that is bounds-checked,
+//! which lets the engine forbid `unsafe`.
+
+use std::ptr::{self, NonNull};
+
+/// A run of the application's bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Buffer {
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: the loan is to the provider, not to one of the application's threads.
+unsafe impl Send for Buffer {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Buffer {}
+
+impl Buffer {
+    pub const EMPTY: Self = Self { start: NonNull::dangling(), len: 0 };
+
+    /// A null `start` gives an empty buffer.
+    ///
+    /// # Safety
+    /// The bytes must stay readable until the operation or region that they are given to has
+    /// ended, and writable too if it places data. Nothing else may write them meanwhile.
+    #[inline]
+    pub unsafe fn new(start: *const u8, len: usize) -> Self {
+        NonNull::new(start.cast_mut()).map_or(Self::EMPTY, |start| Self { start, len })
+    }
+
+    /// Memory that is never freed, and so needs no promise.
+    pub fn leak(bytes: Vec<u8>) -> Self {
+        let len = bytes.len();
+        Self { start: NonNull::from(bytes.leak()).cast(), len }
+    }
+
+    #[inline]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    #[inline]
+    pub fn as_ptr(self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    #[inline]
+    pub fn address(self) -> usize {
+        self.start.as_ptr().expose_provenance()
+    }
+
+    /// The part that lies within `len` bytes from `offset`.
+    #[inline]
+    pub fn part(self, offset: usize, len: usize) -> Self {
+        let offset = offset.min(self.len);
+        // SAFETY: `offset` is within the buffer.
+        let start = unsafe { self.start.add(offset) };
+        Self { start, len: len.min(self.len - offset) }
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: whoever built the buffer promised that it is readable.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+
+    /// Copies as much of `bytes` as fits to the start, and returns how much that was.
+    #[inline]
+    pub fn fill(self, bytes: &[u8]) -> usize {
+        let len = bytes.len().min(self.len);
+        // SAFETY: whoever built the buffer promised that it is writable, and `len` fits both.
+        unsafe { ptr::copy(bytes.as_ptr(), self.start.as_ptr(), len) };
+        len
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parts_and_writes_stop_at_the_end() {
+        let buffer = Buffer::leak(vec![0; 4]);
+        assert_eq!(buffer.part(2, usize::MAX).fill(&[1, 2, 3]), 2);
+        assert_eq!(buffer.part(9, 1).fill(&[7]), 0);
+        assert_eq!(buffer.bytes(), [0, 0, 1, 2]);
+    }
+}
