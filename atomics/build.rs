@@ -1,0 +1,4 @@
+fn main() {
+    cc::Build::new().file("src/long_double.c").warnings_into_errors(true).compile("long_double");
+    println!("cargo::rerun-if-changed=src/long_double.c");
+}

@@ -1,0 +1,209 @@
+//! Every setting of rsmlx, in one table that the provider and the command share.
+//!
+//! A default is written once, as the text that a user would type, so help and behaviour agree.
+
+#![forbid(unsafe_code)]
+
+mod parse;
+
+use std::time::Duration;
+
+/// What turns a setting's name into its environment variable.
+pub const PREFIX: &str = "FI_RSMLX_";
+
+/// One row of the table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Setting {
+    /// In lower case and without the prefix, as libfabric takes it.
+    pub name: &'static str,
+    pub purpose: &'static str,
+    pub allowed: &'static str,
+    pub default: &'static str,
+}
+
+impl Setting {
+    pub fn variable(&self) -> String {
+        format!("{PREFIX}{}", self.name.to_ascii_uppercase())
+    }
+
+    pub fn help(&self) -> String {
+        format!("{}. Takes {} (default: {})", self.purpose, self.allowed, self.default)
+    }
+}
+
+/// A value that a setting does not take.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{variable}={value:?} is not valid: use {allowed}")]
+pub struct Error {
+    pub variable: String,
+    pub value: String,
+    pub allowed: &'static str,
+}
+
+/// The paths that messages may take. At least one is on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Transports {
+    pub shm: bool,
+    pub ud: bool,
+    pub rc: bool,
+}
+
+/// An RDMA adapter, and maybe one of its ports.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Device {
+    pub name: String,
+    pub port: Option<u8>,
+}
+
+macro_rules! settings {
+    ($($name:ident: $type:ty = $default:literal, $parse:expr, $purpose:literal, $allowed:expr;)*) => {
+        /// The value of every setting.
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        pub struct Settings {
+            $(#[doc = $purpose] pub $name: $type,)*
+        }
+
+        /// Every setting, in the order in which to list them.
+        pub const ALL: &[Setting] = &[$(Setting {
+            name: stringify!($name),
+            purpose: $purpose,
+            allowed: $allowed,
+            default: $default,
+        }),*];
+
+        impl Settings {
+            /// Reads each setting through `lookup`, which is given the whole name of its variable.
+            /// An empty value counts as unset.
+            pub fn read(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, Error> {
+                let mut rows = ALL.iter();
+                let mut next = || rows.next().expect("the table has a row for each field");
+                Ok(Self { $($name: value(next(), &lookup, $parse)?,)* })
+            }
+        }
+    };
+}
+
+const SWITCH: &str = "1, yes, on or true, or 0, no, off or false";
+
+settings! {
+    stats: bool = "off", parse::switch,
+        "Print a line of counters to stderr when an endpoint closes", SWITCH;
+    transports: Transports = "all", parse::transports,
+        "The paths that messages may take", "a list of shm, ud and rc, or all";
+    device: Option<Device> = "auto", parse::auto_or(parse::device),
+        "The RDMA adapter and port to use", "name or name:port, such as mlx5_0:1, or auto";
+    gid_index: Option<u32> = "auto", parse::auto_or(parse::number(0..=255)),
+        "The entry of the port's GID table to use", "a number from 0 to 255, or auto";
+    pkey: Option<u16> = "auto", parse::auto_or(parse::partition_key),
+        "The InfiniBand partition to join", "a partition key such as 0x8001, or auto";
+    rc_slots: usize = "64", parse::number(0..=65536),
+        "How many busy peers of a context get an RC queue pair", "a number from 0 to 65536";
+    peer_timeout: Duration = "5m", |text| parse::duration(text).filter(|time| !time.is_zero()),
+        "How long a network peer may stay silent before operations on it fail",
+        "a time above 0 and up to 1000h, such as 500ms, 30s or 2m";
+    close_timeout: Duration = "10s", parse::duration,
+        "How long closing an endpoint waits to deliver what was sent",
+        "a time up to 1000h, such as 500ms, 30s or 2m";
+    mr_cache: bool = "on", parse::switch,
+        "Keep buffers registered with the adapter between transfers", SWITCH;
+    cma: bool = "on", parse::switch,
+        "Allow single-copy transfers between local processes (cross-memory attach)", SWITCH;
+    unexpected_limit: usize = "64M", parse::size,
+        "How much unexpected data a context keeps before it asks senders for headers only",
+        "a size in bytes, such as 512K, 64M or 1G";
+}
+
+fn value<T>(
+    setting: &Setting,
+    lookup: impl Fn(&str) -> Option<String>,
+    parse: impl Fn(&str) -> Option<T>,
+) -> Result<T, Error> {
+    let variable = setting.variable();
+    let value = lookup(&variable).filter(|value| !value.trim().is_empty());
+    let value = value.unwrap_or_else(|| setting.default.into());
+    parse(value.trim()).ok_or(Error { variable, value, allowed: setting.allowed })
+}
+
+impl Settings {
+    pub fn from_env() -> Result<Self, Error> {
+        Self::read(|variable| Some(std::env::var_os(variable)?.to_string_lossy().into_owned()))
+    }
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self::read(|_| None).expect("every default in the table parses")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(name: &str, value: &str) -> Result<Settings, Error> {
+        Settings::read(|variable| (variable == format!("{PREFIX}{name}")).then(|| value.into()))
+    }
+
+    #[test]
+    fn unset_and_empty_settings_have_their_defaults() {
+        let expected = Settings {
+            stats: false,
+            transports: Transports { shm: true, ud: true, rc: true },
+            device: None,
+            gid_index: None,
+            pkey: None,
+            rc_slots: 64,
+            peer_timeout: Duration::from_secs(300),
+            close_timeout: Duration::from_secs(10),
+            mr_cache: true,
+            cma: true,
+            unexpected_limit: 64 << 20,
+        };
+        assert_eq!(Settings::default(), expected);
+        assert_eq!(Settings::read(|_| Some(" ".into())), Ok(expected));
+    }
+
+    #[test]
+    fn values_work_as_people_type_them() -> Result<(), Error> {
+        assert!(with("STATS", " Yes ")?.stats && !with("CMA", "OFF")?.cma);
+        let expected = Transports { shm: true, ud: false, rc: true };
+        assert_eq!(with("TRANSPORTS", "RC, shm,")?.transports, expected);
+        let expected = Device { name: "rocep1S0".into(), port: Some(2) };
+        assert_eq!(with("DEVICE", "rocep1S0 : 2")?.device, Some(expected));
+        assert_eq!(with("GID_INDEX", "Auto")?.gid_index, None);
+        assert_eq!(with("PKEY", "0X800A")?.pkey, Some(0x800a));
+        for (text, bytes) in [("0", 0), ("64k", 64 << 10), ("1.5 GiB", 3 << 29), ("2MB", 2 << 20)] {
+            assert_eq!(with("UNEXPECTED_LIMIT", text)?.unexpected_limit, bytes);
+        }
+        for (text, ms) in [("500MS", 500), ("30", 30_000), ("0.5 s", 500), ("2 min", 120_000)] {
+            assert_eq!(with("PEER_TIMEOUT", text)?.peer_timeout, Duration::from_millis(ms));
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn nonsense_is_refused_by_name() {
+        for (name, values) in [
+            ("STATS", &["2", "maybe"][..]),
+            ("TRANSPORTS", &["tcp", ",", "shm,^ud"]),
+            ("DEVICE", &[":1", "mlx5_0:0", "mlx5_0:", "mlx5_0:256", "mlx5_0,mlx5_1"]),
+            ("GID_INDEX", &["-1", "256"]),
+            ("PKEY", &["0", "0x8000", "0x10000"]),
+            ("RC_SLOTS", &["1.5", "65537"]),
+            ("PEER_TIMEOUT", &["0", "-1s", "inf", "1e99", "1001h", "5 weeks"]),
+            ("UNEXPECTED_LIMIT", &["K", "1Q", "-1", "99999999999T"]),
+        ] {
+            for value in values {
+                assert_eq!(with(name, value).unwrap_err().variable, format!("{PREFIX}{name}"));
+            }
+        }
+    }
+
+    #[test]
+    fn an_error_is_one_line_that_says_what_is_allowed() {
+        assert_eq!(
+            with("RC_SLOTS", "ma\nny").unwrap_err().to_string(),
+            r#"FI_RSMLX_RC_SLOTS="ma\nny" is not valid: use a number from 0 to 65536"#
+        );
+    }
+}

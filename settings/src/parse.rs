@@ -1,0 +1,95 @@
+//! Values as people type them. Text arrives trimmed; `None` means that it makes no sense.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use crate::{Device, Transports};
+
+pub fn switch(text: &str) -> Option<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "y" | "yes" | "on" | "true" | "enable" | "enabled" => Some(true),
+        "0" | "n" | "no" | "off" | "false" | "disable" | "disabled" => Some(false),
+        _ => None,
+    }
+}
+
+pub fn auto_or<T>(parse: impl Fn(&str) -> Option<T>) -> impl Fn(&str) -> Option<Option<T>> {
+    move |text| if text.eq_ignore_ascii_case("auto") { Some(None) } else { parse(text).map(Some) }
+}
+
+/// A whole number in decimal, with a size's suffix if wanted, or in hexadecimal after `0x`.
+pub fn number<T: TryFrom<u64>>(range: RangeInclusive<u64>) -> impl Fn(&str) -> Option<T> {
+    move |text| {
+        let value = match text.to_ascii_lowercase().strip_prefix("0x") {
+            Some(digits) => u64::from_str_radix(digits, 16).ok()?,
+            None if text.contains('.') => return None,
+            None => size(text)? as u64,
+        };
+        range.contains(&value).then(|| value.try_into().ok())?
+    }
+}
+
+/// The top bit is the kind of membership, and the rest may not be 0.
+pub fn partition_key(text: &str) -> Option<u16> {
+    number(0..=0xffff)(text).filter(|key| key & 0x7fff != 0)
+}
+
+/// Units are powers of 1024, however they are spelt.
+pub fn size(text: &str) -> Option<usize> {
+    let (amount, unit) = quantity(text)?;
+    let shift = match unit.as_str() {
+        "" | "b" => 0,
+        "k" | "kb" | "kib" => 10,
+        "m" | "mb" | "mib" => 20,
+        "g" | "gb" | "gib" => 30,
+        "t" | "tb" | "tib" => 40,
+        _ => return None,
+    };
+    let bytes = amount * (1u64 << shift) as f64;
+    (bytes < isize::MAX as f64).then_some(bytes as usize)
+}
+
+/// Seconds unless a unit is given. The limit keeps every deadline far from overflow.
+pub fn duration(text: &str) -> Option<Duration> {
+    let (amount, unit) = quantity(text)?;
+    let seconds = match unit.as_str() {
+        "ms" | "msec" => amount / 1000.0,
+        "" | "s" | "sec" | "secs" | "second" | "seconds" => amount,
+        "m" | "min" | "mins" | "minute" | "minutes" => amount * 60.0,
+        "h" | "hour" | "hours" => amount * 3600.0,
+        _ => return None,
+    };
+    (seconds <= 1000.0 * 3600.0).then(|| Duration::from_secs_f64(seconds))
+}
+
+/// An amount that is not negative, and its unit in lower case.
+fn quantity(text: &str) -> Option<(f64, String)> {
+    let unit = text.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
+    Some((text[..text.len() - unit.len()].parse().ok()?, unit.trim().to_ascii_lowercase()))
+}
+
+pub fn transports(text: &str) -> Option<Transports> {
+    let mut on = Transports { shm: false, ud: false, rc: false };
+    for word in text.split(is_separator).filter(|word| !word.is_empty()) {
+        match word.to_ascii_lowercase().as_str() {
+            "shm" => on.shm = true,
+            "ud" => on.ud = true,
+            "rc" => on.rc = true,
+            "all" => on = Transports { shm: true, ud: true, rc: true },
+            _ => return None,
+        }
+    }
+    (on.shm || on.ud || on.rc).then_some(on)
+}
+
+pub fn device(text: &str) -> Option<Device> {
+    let (name, port) = match text.split_once(':') {
+        Some((name, port)) => (name.trim(), Some(number(1..=255)(port.trim())?)),
+        None => (text, None),
+    };
+    (!name.is_empty() && !name.contains(is_separator)).then(|| Device { name: name.into(), port })
+}
+
+fn is_separator(c: char) -> bool {
+    matches!(c, ',' | ';' | ':') || c.is_whitespace()
+}
