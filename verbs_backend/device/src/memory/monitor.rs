@@ -1,0 +1,222 @@
+//! Hearing from the kernel, through userfaultfd, when watched pages are replaced.
+//!
+//! A thread that unmaps, moves or discards watched memory sleeps until our thread has read the
+//! event, and may hold malloc's locks meanwhile. So our thread never allocates, frees or logs, and
+//! the one lock that it waits for is held by nobody who does.
+//!
+//! Ranges are registered for write protection, and no page is ever protected. That brings the
+//! events and none of the page faults.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicI32};
+use std::sync::{Arc, Barrier, Mutex, MutexGuard, Once, PoisonError};
+use std::thread::{JoinHandle, yield_now};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::mm::{UserfaultfdFlags, userfaultfd};
+use zerocopy::IntoBytes;
+
+// From linux/userfaultfd.h. Each request's argument is an array of 64-bit words.
+const USER_MODE_ONLY: u32 = 1;
+const API: u64 = 0xaa;
+const FEATURES: u64 = FEATURE_PAGEFAULT_FLAG_WP | FEATURE_REMAP | FEATURE_REMOVE | FEATURE_UNMAP;
+const FEATURE_PAGEFAULT_FLAG_WP: u64 = 1;
+const FEATURE_REMAP: u64 = 1 << 2;
+const FEATURE_REMOVE: u64 = 1 << 3;
+const FEATURE_UNMAP: u64 = 1 << 6;
+const REQUEST_REGISTER: u32 = 0x00;
+const REQUEST_WRITEPROTECT: u32 = 0x06;
+const REQUEST_API: u32 = 0x3f;
+const REGISTER_MODE_WP: u64 = 1 << 1;
+const EVENT_REMAP: u8 = 0x14;
+const EVENT_REMOVE: u8 = 0x15;
+const EVENT_UNMAP: u8 = 0x16;
+
+/// How many changes can wait. With more, they merge into one change of everything.
+const BACKLOG: usize = 1024;
+
+#[derive(Clone, Debug)]
+pub(super) struct Change {
+    pub range: Range<usize>,
+    /// The mapping went too, so whatever comes in its place is not watched.
+    pub unmapped: bool,
+}
+
+pub(super) struct Monitor {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+    /// Swapped with the shared list, so that changes are handled outside its lock.
+    spare: Vec<Change>,
+}
+
+struct Shared {
+    /// Open until the thread ends.
+    faults: RawFd,
+    stop: OwnedFd,
+    /// Locked from before an event is read until it is in the list. It never grows.
+    changes: Mutex<Vec<Change>>,
+}
+
+impl Monitor {
+    /// A process can have one at a time.
+    pub fn start() -> io::Result<Self> {
+        let stop = eventfd(0, EventfdFlags::CLOEXEC)?;
+        let changes = Mutex::new(Vec::with_capacity(BACKLOG));
+        let shared = Arc::new(Shared { faults: descriptor::open()?, stop, changes });
+        let ready = Arc::new(Barrier::new(2));
+        let (theirs, their_ready) = (shared.clone(), ready.clone());
+        let thread = request(shared.faults, REQUEST_API, [API, FEATURES, 0]).and_then(|()| {
+            transport::thread::spawn("rsmlx-pages", move || {
+                their_ready.wait();
+                theirs.listen();
+            })
+        });
+        let thread = thread.inspect_err(|_| descriptor::close(yield_now))?;
+        // A thread allocates as it starts, so nothing may be watched before then.
+        ready.wait();
+        Ok(Self { shared, thread: Some(thread), spare: Vec::with_capacity(BACKLOG) })
+    }
+
+    /// Reports changes to these whole pages from now until they are unmapped.
+    pub fn watch(&self, range: &Range<usize>) -> io::Result<()> {
+        let words = [range.start as u64, range.len() as u64, REGISTER_MODE_WP, 0];
+        request(self.shared.faults, REQUEST_REGISTER, words)
+    }
+
+    /// Whether every change begun before this call is among the next [`changes`](Self::changes).
+    ///
+    /// The kernel unmaps first and tells us afterwards, and in between another thread can map and
+    /// use the same addresses. For just that long it answers this empty request with `EAGAIN`.
+    pub fn is_settled(&self) -> bool {
+        let answer = request(self.shared.faults, REQUEST_WRITEPROTECT, [0; 3]);
+        answer.is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL))
+    }
+
+    pub fn changes(&mut self) -> impl Iterator<Item = Change> {
+        std::mem::swap(&mut self.spare, &mut self.shared.changes());
+        self.spare.drain(..)
+    }
+}
+
+impl Drop for Monitor {
+    fn drop(&mut self) {
+        let _ = rustix::io::write(&self.shared.stop, 1u64.as_bytes());
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Shared {
+    fn changes(&self) -> MutexGuard<'_, Vec<Change>> {
+        self.changes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn listen(&self) {
+        // SAFETY: only this thread closes it, after its last use.
+        let faults = unsafe { BorrowedFd::borrow_raw(self.faults) };
+        loop {
+            let mut fds =
+                [PollFd::new(&faults, PollFlags::IN), PollFd::new(&self.stop, PollFlags::IN)];
+            let _ = poll(&mut fds, None);
+            self.read_events(faults);
+            if !fds[1].revents().is_empty() {
+                // Closing ends every watch, after which this thread is free to exit.
+                return descriptor::close(|| self.read_events(faults));
+            }
+        }
+    }
+
+    fn read_events(&self, faults: BorrowedFd<'_>) {
+        let mut message = [0u64; 4];
+        let mut changes = self.changes();
+        if rustix::io::read(faults, message.as_mut_bytes()).is_err() {
+            return;
+        }
+        let [_, first, second, third] = message.map(|word| word as usize);
+        let change = match message.as_bytes()[0] {
+            EVENT_REMOVE => Change { range: first..second, unmapped: false },
+            EVENT_UNMAP => Change { range: first..second, unmapped: true },
+            EVENT_REMAP => Change { range: first..first + third, unmapped: true },
+            _ => return,
+        };
+        if changes.len() < BACKLOG {
+            changes.push(change);
+        } else {
+            changes[0] = Change { range: 0..usize::MAX, unmapped: true };
+            changes.truncate(1);
+        }
+    }
+}
+
+fn request<const N: usize>(fd: RawFd, number: u32, mut words: [u64; N]) -> io::Result<()> {
+    // SAFETY: the request's code holds the size of `words`, and the kernel touches no more.
+    match unsafe { libc::ioctl(fd, libc::_IOWR::<[u64; N]>(0xaa, number), words.as_mut_ptr()) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// The process's userfaultfd. A copy left open in a child would keep our watches alive after we
+/// stop reading, and our next `munmap` would sleep until that child exits. So a child closes it,
+/// and no fork overlaps opening or closing it.
+mod descriptor {
+    use super::*;
+
+    static FD: AtomicI32 = AtomicI32::new(-1);
+    static BUSY: AtomicBool = AtomicBool::new(false);
+
+    fn lock(mut meanwhile: impl FnMut()) {
+        // Acquire: pairs with the Release in `unlock`.
+        while BUSY.swap(true, Acquire) {
+            meanwhile();
+        }
+    }
+
+    extern "C" fn before_fork() {
+        lock(yield_now);
+    }
+
+    extern "C" fn unlock() {
+        BUSY.store(false, Release);
+    }
+
+    extern "C" fn close_and_unlock() {
+        let fd = FD.swap(-1, Relaxed);
+        if fd >= 0 {
+            // SAFETY: `FD` owned it.
+            unsafe { libc::close(fd) };
+        }
+        unlock();
+    }
+
+    pub fn open() -> io::Result<RawFd> {
+        static HANDLERS: Once = Once::new();
+        HANDLERS.call_once(|| {
+            // SAFETY: the handlers are async-signal-safe, and our code is never unmapped.
+            unsafe {
+                libc::pthread_atfork(Some(before_fork), Some(unlock), Some(close_and_unlock))
+            };
+        });
+        // Unprivileged processes may have one only if it leaves the kernel's own faults alone.
+        let flags = UserfaultfdFlags::from_bits_retain(USER_MODE_ONLY)
+            | UserfaultfdFlags::CLOEXEC
+            | UserfaultfdFlags::NONBLOCK;
+        lock(yield_now);
+        // SAFETY: we never use it to change memory.
+        let opened = unsafe { userfaultfd(flags) }.map(IntoRawFd::into_raw_fd);
+        if let Ok(fd) = opened {
+            FD.store(fd.as_raw_fd(), Relaxed);
+        }
+        unlock();
+        Ok(opened?)
+    }
+
+    /// A forking thread may be waiting for malloc, whose holder is waiting for an event to be
+    /// read: `meanwhile` must read them.
+    pub fn close(meanwhile: impl FnMut()) {
+        lock(meanwhile);
+        close_and_unlock();
+    }
+}

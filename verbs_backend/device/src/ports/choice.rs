@@ -1,0 +1,338 @@
+//! Choosing a port, a GID and a partition key.
+//!
+//! Hosts cannot confer, so the fabric is chosen only by what its members have in common: its kind,
+//! speed and identity. Device names, table order and nearness only choose among ports on it.
+
+use std::cmp::Reverse;
+use std::fmt;
+use std::net::IpAddr;
+
+use settings::Settings;
+
+use super::address::{FULL_MEMBER, is_unicast};
+use super::{Adapter, Gid, GidKind, Host, Link, PortAddress, PortInfo, PortState};
+
+/// The user's overrides.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Wanted<'a> {
+    pub device: Option<&'a str>,
+    pub port: Option<u8>,
+    pub gid_index: Option<u32>,
+    /// The membership bit is ignored.
+    pub pkey: Option<u16>,
+}
+
+impl<'a> From<&'a Settings> for Wanted<'a> {
+    fn from(settings: &'a Settings) -> Self {
+        let device = settings.device.as_ref();
+        Self {
+            device: device.map(|device| device.name.as_str()),
+            port: device.and_then(|device| device.port),
+            gid_index: settings.gid_index,
+            pkey: settings.pkey,
+        }
+    }
+}
+
+/// A port, and how we use it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LocalPort {
+    pub device: String,
+    pub number: u8,
+    pub address: PortAddress,
+    pub pkey_index: u16,
+    /// Where the address's GID stands in the table, for each kind that it has.
+    pub gid_indices: Vec<(GidKind, u8)>,
+    pub megabits: u32,
+}
+
+impl fmt::Display for LocalPort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{} ({})", self.device, self.number, self.address)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Choice {
+    pub chosen: Result<LocalPort, NoPort>,
+    /// One for each port, and for each adapter that has none, in order of name.
+    pub verdicts: Vec<Verdict>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum NoPort {
+    /// Normal on a host that is not in an RDMA fabric.
+    #[error("{0}")]
+    NoAdapter(String),
+    #[error("FI_RSMLX_DEVICE names {wanted}, but this host has {present}")]
+    NotFound { wanted: String, present: String },
+    #[error("no RDMA port is usable: {}", joined(.0, "; "))]
+    Unusable(Vec<Verdict>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Verdict {
+    pub device: String,
+    pub port: Option<u8>,
+    pub reason: Reason,
+}
+
+impl Verdict {
+    /// As `FI_RSMLX_DEVICE` spells it.
+    pub fn name(&self) -> String {
+        spelled(&self.device, self.port)
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.name(), self.reason)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Reason {
+    #[error("chosen, as the best usable port: {0}")]
+    Chosen(&'static str),
+    #[error("usable, but {by} {because}")]
+    Outranked { by: String, because: &'static str },
+    #[error("FI_RSMLX_DEVICE names another")]
+    NotWanted,
+    #[error("{0}")]
+    Adapter(String),
+    #[error("the link is down; check its cable, its switch port and `ip link`")]
+    Down,
+    #[error("the link is up but not configured; is a subnet manager running?")]
+    Unconfigured,
+    #[error("it has no GID in this network namespace; give its interface an IP address")]
+    NoGid,
+    #[error("FI_RSMLX_GID_INDEX is {wanted}, but its usable GID indices are {present:?}")]
+    NoSuchGid { wanted: u32, present: Vec<u8> },
+    #[error("it is in no partition")]
+    NoPartition,
+    #[error("FI_RSMLX_PKEY is {wanted:#06x}, but its partition keys are {present}")]
+    NoSuchPartition { wanted: u16, present: String },
+}
+
+pub fn choose(host: &Host, wanted: &Wanted<'_>) -> Choice {
+    let (mut verdicts, mut usable) = (Vec::new(), Vec::new());
+    for adapter in &host.adapters {
+        let named = wanted.device.is_none_or(|name| name.eq_ignore_ascii_case(&adapter.name));
+        let mut refuse = |port, reason| {
+            verdicts.push(Verdict { device: adapter.name.clone(), port, reason });
+        };
+        if let Some(trouble) = &adapter.trouble {
+            refuse(None, if named { Reason::Adapter(trouble.clone()) } else { Reason::NotWanted });
+        }
+        for port in &adapter.ports {
+            if !named || wanted.port.is_some_and(|number| number != port.number) {
+                refuse(Some(port.number), Reason::NotWanted);
+                continue;
+            }
+            match assess(host, adapter, port, wanted) {
+                Ok(candidate) => usable.push(candidate),
+                Err(reason) => refuse(Some(port.number), reason),
+            }
+        }
+    }
+    usable.sort_by(|(a, p), (b, q)| (a, &p.device, p.number).cmp(&(b, &q.device, q.number)));
+    for (place, (rank, port)) in usable.iter().enumerate() {
+        let (best_rank, best) = &usable[0];
+        let reason = match place {
+            0 => Reason::Chosen(rank.reach.describe()),
+            _ => Reason::Outranked {
+                by: spelled(&best.device, Some(best.number)),
+                because: best_rank.advantage(rank),
+            },
+        };
+        verdicts.push(Verdict { device: port.device.clone(), port: Some(port.number), reason });
+    }
+    verdicts.sort_by(|a, b| (&a.device, a.port).cmp(&(&b.device, b.port)));
+    let best = usable.into_iter().next().map(|(_, port)| port);
+    Choice { chosen: best.ok_or_else(|| explain(host, wanted, &verdicts)), verdicts }
+}
+
+fn explain(host: &Host, wanted: &Wanted<'_>, verdicts: &[Verdict]) -> NoPort {
+    let tried: Vec<_> =
+        verdicts.iter().filter(|v| v.reason != Reason::NotWanted).cloned().collect();
+    if !tried.is_empty() {
+        return NoPort::Unusable(tried);
+    }
+    let none = match &host.unavailable {
+        Some(why) => format!("no RDMA adapter ({why})"),
+        None => "no RDMA adapter".into(),
+    };
+    let Some(device) = wanted.device else { return NoPort::NoAdapter(none) };
+    let present =
+        if verdicts.is_empty() { none } else { joined(verdicts.iter().map(Verdict::name), ", ") };
+    NoPort::NotFound { wanted: spelled(device, wanted.port), present }
+}
+
+/// Less is better, field by field.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    reach: Reach,
+    speed: Reverse<u32>,
+    /// The subnet prefix or IP network, and the subnet manager, which tells apart most InfiniBand
+    /// fabrics that were left with the default prefix.
+    fabric: (u128, u16),
+    distance: u32,
+}
+
+impl Rank {
+    fn advantage(&self, worse: &Self) -> &'static str {
+        match worse.reach {
+            _ if self.reach == worse.reach && self.speed != worse.speed => "is faster",
+            _ if self.reach == worse.reach && self.fabric != worse.fabric => {
+                "is on a subnet with a lower number, which every host prefers"
+            }
+            _ if self.reach == worse.reach && self.distance != worse.distance => {
+                "is nearer to this thread"
+            }
+            _ if self.reach == worse.reach => "is as good, and first by name",
+            Reach::Isolated => "leads to other hosts, which this port's interface does not",
+            _ if self.reach == Reach::InfiniBand => "is InfiniBand",
+            Reach::LinkLocalV2 | Reach::LinkLocalV1 if self.reach < Reach::LinkLocalV2 => {
+                "has more than a link-local address"
+            }
+            Reach::Ipv6 => "has an IPv4 address",
+            _ => "has RoCE v2",
+        }
+    }
+}
+
+/// How far a GID is likely to carry, best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Reach {
+    InfiniBand,
+    Ipv4,
+    Ipv6,
+    RoceV1,
+    LinkLocalV2,
+    LinkLocalV1,
+    Isolated,
+}
+
+impl Reach {
+    fn of(gid: &Gid) -> Self {
+        match (gid.kind, is_link_local(gid)) {
+            (GidKind::InfiniBand, _) => Self::InfiniBand,
+            _ if gid.netdev.as_ref().is_some_and(|netdev| netdev.isolated) => Self::Isolated,
+            (GidKind::RoceV2, false) if gid.value.to_ipv4_mapped().is_some() => Self::Ipv4,
+            (GidKind::RoceV2, false) => Self::Ipv6,
+            (GidKind::RoceV1, false) => Self::RoceV1,
+            (GidKind::RoceV2, true) => Self::LinkLocalV2,
+            (GidKind::RoceV1, true) => Self::LinkLocalV1,
+        }
+    }
+
+    fn describe(self) -> &'static str {
+        match self {
+            Self::InfiniBand => "active InfiniBand",
+            Self::Ipv4 | Self::Ipv6 => "routable RoCE v2",
+            Self::RoceV1 => "RoCE v1, which crosses no router",
+            Self::LinkLocalV2 | Self::LinkLocalV1 => {
+                "RoCE with only a link-local address, which crosses no router"
+            }
+            Self::Isolated => "RoCE on an interface that leads to no other host",
+        }
+    }
+}
+
+fn is_link_local(gid: &Gid) -> bool {
+    match gid.value.to_canonical() {
+        IpAddr::V4(ip) => ip.is_link_local(),
+        IpAddr::V6(ip) => ip.is_unicast_link_local(),
+    }
+}
+
+/// The part of a GID that its whole subnet shares. All that is link-local counts as one, the last.
+fn network(gid: &Gid) -> u128 {
+    let prefix_len = match &gid.netdev {
+        Some(_) if is_link_local(gid) => return u128::MAX,
+        Some(netdev) => netdev.prefix_len,
+        None => 64,
+    };
+    gid.value.to_bits() & !u128::MAX.checked_shr(prefix_len.into()).unwrap_or(0)
+}
+
+fn assess(
+    host: &Host,
+    adapter: &Adapter,
+    port: &PortInfo,
+    wanted: &Wanted<'_>,
+) -> Result<(Rank, LocalPort), Reason> {
+    let infiniband = port.link == Link::InfiniBand;
+    match port.state {
+        PortState::Down => return Err(Reason::Down),
+        PortState::Active if !infiniband || is_unicast(port.lid) => {}
+        _ => return Err(Reason::Unconfigured),
+    }
+    let gids = pick_gids(port, wanted.gid_index)?;
+    let (pkey_index, pkey) = pick_pkey(&port.pkeys, wanted.pkey)?;
+    let gid = gids[0];
+    let rank = Rank {
+        reach: Reach::of(gid),
+        speed: Reverse(port.megabits),
+        fabric: (network(gid), if infiniband { port.manager_lid } else { 0 }),
+        distance: host.distance(adapter).unwrap_or(u32::MAX),
+    };
+    let kinds = gids.iter().map(|gid| gid.kind);
+    let local = LocalPort {
+        device: adapter.name.clone(),
+        number: port.number,
+        address: PortAddress::new(port, gid.value, kinds, pkey, adapter.reads),
+        pkey_index,
+        gid_indices: gids.iter().map(|gid| (gid.kind, gid.index)).collect(),
+        megabits: port.megabits,
+    };
+    Ok((rank, local))
+}
+
+/// The best GID, and after it its twin of the other RoCE version. An override has no twin, because
+/// it is also how a user selects the version.
+fn pick_gids(port: &PortInfo, wanted: Option<u32>) -> Result<Vec<&Gid>, Reason> {
+    let infiniband = port.link == Link::InfiniBand;
+    let usable = || port.gids.iter().filter(|gid| infiniband || gid.netdev.is_some());
+    if let Some(wanted) = wanted {
+        return match usable().find(|gid| u32::from(gid.index) == wanted) {
+            Some(gid) => Ok(vec![gid]),
+            None => Err(Reason::NoSuchGid { wanted, present: usable().map(|g| g.index).collect() }),
+        };
+    }
+    // InfiniBand's GID 0 is the port's own, and the others are aliases.
+    let order = |gid: &&Gid| {
+        let by_value = (!infiniband).then_some((network(gid), gid.value));
+        (Reach::of(gid), by_value, Reverse(gid.kind), gid.index)
+    };
+    let best = usable().min_by_key(order).ok_or(Reason::NoGid)?;
+    let twin = usable()
+        .find(|gid| gid.kind != best.kind && gid.value == best.value && gid.netdev == best.netdev);
+    Ok([best].into_iter().chain(twin).collect())
+}
+
+/// Full membership comes first. The default partition is the best to be a full member of, and the
+/// worst to be a limited one, since subnet managers put every port in it.
+fn pick_pkey(table: &[u16], wanted: Option<u16>) -> Result<(u16, u16), Reason> {
+    const DEFAULT: u16 = 0x7fff;
+    let partition = |key: u16| key & !FULL_MEMBER;
+    let keys = || (0..=u16::MAX).zip(table.iter().copied()).filter(|&(_, key)| partition(key) != 0);
+    keys()
+        .filter(|&(_, key)| wanted.is_none_or(|wanted| partition(wanted) == partition(key)))
+        .min_by_key(|&(_, key)| (key & FULL_MEMBER == 0, key != DEFAULT | FULL_MEMBER, key))
+        .ok_or_else(|| match wanted {
+            Some(wanted) if keys().next().is_some() => Reason::NoSuchPartition {
+                wanted,
+                present: joined(keys().map(|(_, key)| format!("{key:#06x}")), ", "),
+            },
+            _ => Reason::NoPartition,
+        })
+}
+
+fn spelled(device: &str, port: Option<u8>) -> String {
+    port.map_or_else(|| device.into(), |port| format!("{device}:{port}"))
+}
+
+fn joined(items: impl IntoIterator<Item = impl ToString>, separator: &str) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
+}

@@ -1,0 +1,15 @@
+//! Which port to use, and how it reaches a peer's. Only `survey` looks at the real host.
+
+mod address;
+mod choice;
+mod host;
+mod route;
+mod survey;
+#[cfg(test)]
+mod tests;
+
+pub use address::{BadPortAddress, Mtu, PortAddress};
+pub use choice::{Choice, LocalPort, NoPort, Reason, Verdict, Wanted, choose};
+pub use host::{Adapter, CpuList, Gid, GidKind, Host, Link, Netdev, NumaNode, PortInfo, PortState};
+pub use route::{Cause, Global, Mismatch, Route, route};
+pub use survey::survey;

@@ -1,0 +1,382 @@
+//! Queue pairs, shared receive queues and address handles.
+//!
+//! Each state change passes exactly the attributes that ibv_modify_qp(3) lists as required.
+//! Destroying or resetting a queue pair stops the adapter from touching its work's memory.
+
+use std::sync::Arc;
+
+use crate::abi::{self, ibv_qp_attr};
+use crate::error::{Error, Result, check};
+use crate::library::{Handle, verbs};
+use crate::work::{PostReceive, PostSend, post_receives, post_send};
+use crate::{Cq, Port, Remote, Route, Span, Work};
+
+/// The sizes asked of a queue pair, or those that it got, which are never larger.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QueueSizes {
+    pub sends: u32,
+    /// Ignored for RC, which receives from a shared queue.
+    pub receives: u32,
+    /// The most spans in one [`Work`]. Every adapter allows 2.
+    pub spans: u32,
+    /// The most bytes in inline work.
+    pub inline: u32,
+}
+
+/// The way to one peer port, for UD sends. It must outlive the sends that name it.
+pub struct AddressHandle {
+    ah: Handle<abi::ibv_ah>,
+    _port: Port,
+}
+
+impl AddressHandle {
+    /// On RoCE the kernel looks up the peer's MAC address, which can take a second to fail.
+    pub fn new(port: &Port, route: &Route) -> Result<Self> {
+        let (verbs, mut path) = (verbs(), path(port.local().number, route));
+        // SAFETY: we keep the port open for longer.
+        let ah =
+            unsafe { Handle::new(verbs.ibv_create_ah(port.pd(), &mut path), verbs.ibv_destroy_ah) };
+        Ok(Self { ah: ah.ok_or_else(|| Error::last("ibv_create_ah"))?, _port: port.clone() })
+    }
+}
+
+/// Service level, traffic class and rate stay 0: the fabric's defaults and the port's full speed.
+fn path(port_num: u8, route: &Route) -> abi::ibv_ah_attr {
+    let mut path = abi::ibv_ah_attr { dlid: route.lid, port_num, ..Default::default() };
+    if let Some(global) = route.global {
+        path.is_global = 1;
+        path.grh.dgid.raw = global.gid.octets();
+        path.grh.sgid_index = global.source_index;
+        // A limit of 0 or 1 would keep the packet from crossing a router.
+        path.grh.hop_limit = 64;
+    }
+    path
+}
+
+/// A receive queue for many RC queue pairs. Clones share it.
+#[derive(Clone)]
+pub struct Srq(Arc<SharedQueue>);
+
+struct SharedQueue {
+    srq: Handle<abi::ibv_srq>,
+    post: PostReceive<abi::ibv_srq>,
+    depth: u32,
+    _port: Port,
+}
+
+impl Srq {
+    pub fn new(port: &Port, depth: u32) -> Result<Self> {
+        let (verbs, post) = (verbs(), port.op(|ops| ops.post_srq_recv)?);
+        let depth = depth.min(port.limits().srq_depth).max(1);
+        let attr = abi::ibv_srq_attr { max_wr: depth, max_sge: 1, srq_limit: 0 };
+        let mut init = abi::ibv_srq_init_attr { attr, ..Default::default() };
+        // SAFETY: we keep the port open for longer.
+        let srq = unsafe {
+            Handle::new(verbs.ibv_create_srq(port.pd(), &mut init), verbs.ibv_destroy_srq)
+        }
+        .ok_or_else(|| Error::last_pinning("ibv_create_srq"))?;
+        Ok(Self(Arc::new(SharedQueue { srq, post, depth, _port: port.clone() })))
+    }
+
+    pub fn depth(&self) -> u32 {
+        self.0.depth
+    }
+
+    /// Posts buffers, each with the id for its completion. After an error, some may be posted.
+    ///
+    /// # Safety
+    /// Nothing else may touch a span until it completes or this queue is gone.
+    pub unsafe fn receive(&self, buffers: impl IntoIterator<Item = (u64, Span)>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { post_receives(self.0.post, self.0.srq.raw(), buffers) }
+    }
+}
+
+/// What UD and RC have in common. Fields drop in order.
+struct Qp {
+    qp: Handle<abi::ibv_qp>,
+    post: PostSend,
+    number: u32,
+    sizes: QueueSizes,
+    _queues: (Cq, Cq, Option<Srq>),
+    port: Port,
+}
+
+impl Qp {
+    /// RC if there is a shared receive queue, and UD otherwise.
+    fn new(port: &Port, cqs: (&Cq, &Cq), srq: Option<&Srq>, asked: QueueSizes) -> Result<Self> {
+        let (verbs, post) = (verbs(), port.op(|ops| ops.post_send)?);
+        let depth = |asked: u32| asked.min(port.limits().queue_depth).max(1);
+        let mut sizes = QueueSizes {
+            sends: depth(asked.sends),
+            receives: if srq.is_some() { 0 } else { depth(asked.receives) },
+            spans: asked.spans.clamp(1, 2),
+            inline: asked.inline.min(1024),
+        };
+        let qp = loop {
+            let mut init = abi::ibv_qp_init_attr {
+                send_cq: cqs.0.raw(),
+                recv_cq: cqs.1.raw(),
+                srq: srq.map_or(std::ptr::null_mut(), |srq| srq.0.srq.raw()),
+                qp_type: if srq.is_some() { abi::IBV_QPT_RC } else { abi::IBV_QPT_UD },
+                cap: abi::ibv_qp_cap {
+                    max_send_wr: sizes.sends,
+                    max_recv_wr: sizes.receives,
+                    max_send_sge: sizes.spans,
+                    max_recv_sge: sizes.receives.min(1),
+                    max_inline_data: sizes.inline,
+                },
+                ..Default::default()
+            };
+            // SAFETY: we keep the port and the queues for longer.
+            let qp = unsafe {
+                Handle::new(verbs.ibv_create_qp(port.pd(), &mut init), verbs.ibv_destroy_qp)
+            };
+            // No verb reports the inline limit, nor how deep a queue of wide entries may be.
+            match qp.ok_or_else(|| Error::last_pinning("ibv_create_qp")) {
+                Ok(qp) => break qp,
+                Err(Error::Verb { .. }) if sizes.inline > 0 => {
+                    sizes.inline = (sizes.inline - 1) / 32 * 32;
+                }
+                Err(error) => return Err(error),
+            }
+        };
+        // SAFETY: the queue pair is alive.
+        let number = unsafe { (*qp.raw()).qp_num };
+        let queues = (cqs.0.clone(), cqs.1.clone(), srq.cloned());
+        Ok(Self { qp, post, number, sizes, _queues: queues, port: port.clone() })
+    }
+
+    fn enter(&self, state: abi::ibv_qp_state, mask: u32, attr: ibv_qp_attr) -> Result<()> {
+        if self.qp.is_inherited() {
+            return Err(Error::Forked);
+        }
+        let call = match state {
+            abi::IBV_QPS_INIT => "ibv_modify_qp to INIT",
+            abi::IBV_QPS_RTR => "ibv_modify_qp to RTR",
+            abi::IBV_QPS_RTS => "ibv_modify_qp to RTS",
+            _ => "ibv_modify_qp",
+        };
+        let (mut attr, mask) = (ibv_qp_attr { qp_state: state, ..attr }, mask | abi::IBV_QP_STATE);
+        // SAFETY: the queue pair is alive.
+        check(call, unsafe { verbs().ibv_modify_qp(self.qp.raw(), &mut attr, mask as i32) })
+    }
+
+    fn enter_init(&self, mask: u32, attr: ibv_qp_attr) -> Result<()> {
+        let local = self.port.local();
+        let attr = ibv_qp_attr { pkey_index: local.pkey_index, port_num: local.number, ..attr };
+        self.enter(abi::IBV_QPS_INIT, mask | abi::IBV_QP_PKEY_INDEX | abi::IBV_QP_PORT, attr)
+    }
+}
+
+/// A datagram queue pair, ready to send. A datagram above the route's MTU vanishes.
+pub struct UdQp {
+    qp: Qp,
+    post_receive: PostReceive<abi::ibv_qp>,
+}
+
+/// Keys with the top bit set are reserved for privileged users.
+const QKEY_BITS: u32 = 0x7fff_ffff;
+
+impl UdQp {
+    /// It hears only senders that name the same `qkey`, whose top bit is ignored.
+    pub fn new(
+        port: &Port,
+        sends: &Cq,
+        receives: &Cq,
+        sizes: QueueSizes,
+        qkey: u32,
+    ) -> Result<Self> {
+        let qp = Qp::new(port, (sends, receives), None, sizes)?;
+        let attr = ibv_qp_attr { qkey: qkey & QKEY_BITS, ..Default::default() };
+        qp.enter_init(abi::IBV_QP_QKEY, attr)?;
+        qp.enter(abi::IBV_QPS_RTR, 0, ibv_qp_attr::default())?;
+        qp.enter(abi::IBV_QPS_RTS, abi::IBV_QP_SQ_PSN, ibv_qp_attr::default())?;
+        Ok(Self { qp, post_receive: port.op(|ops| ops.post_recv)? })
+    }
+
+    pub fn number(&self) -> u32 {
+        self.qp.number
+    }
+
+    pub fn sizes(&self) -> QueueSizes {
+        self.qp.sizes
+    }
+
+    /// A failed send stops the send queue. Call this once the sends behind it have been flushed.
+    pub fn resume(&self) -> Result<()> {
+        self.qp.enter(abi::IBV_QPS_RTS, 0, ibv_qp_attr::default())
+    }
+
+    /// Posts buffers, each with the id for its completion. After an error, some may be posted.
+    ///
+    /// # Safety
+    /// Nothing else may touch a span until it completes or this queue pair is gone.
+    pub unsafe fn receive(&self, buffers: impl IntoIterator<Item = (u64, Span)>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { post_receives(self.post_receive, self.qp.qp.raw(), buffers) }
+    }
+
+    /// # Safety
+    /// `to` must outlive the work. The spans must be readable, and stay so unless it is inline.
+    #[inline]
+    pub unsafe fn send(
+        &self,
+        to: &AddressHandle,
+        qpn: u32,
+        qkey: u32,
+        work: Work<'_>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            post_send(self.qp.post, self.qp.qp.raw(), abi::IBV_WR_SEND, work, |request| {
+                request.wr.ud.ah = to.ah.raw();
+                request.wr.ud.remote_qpn = qpn;
+                request.wr.ud.remote_qkey = qkey & QKEY_BITS;
+            })
+        }
+    }
+}
+
+/// How long an RC queue pair keeps trying.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Retry {
+    /// Resend after 4.096 us times 2 to this power; 1 to 31.
+    pub timeout: u8,
+    /// At most 6, since Soft-RoCE takes 7 to mean for ever.
+    pub resends: u8,
+    /// Attempts while the peer has no receive posted, 0.64 ms apart. 7 means for ever.
+    pub not_ready: u8,
+}
+
+impl Default for Retry {
+    /// Gives up on a silent peer after about 4 s, and waits for ever for a busy one.
+    fn default() -> Self {
+        Self { timeout: 17, resends: 6, not_ready: 7 }
+    }
+}
+
+/// A reliable queue pair. It is born, and reborn by [`reset`](Self::reset), ready to connect.
+pub struct RcQp(Qp);
+
+impl RcQp {
+    pub fn new(
+        port: &Port,
+        sends: &Cq,
+        receives: &Cq,
+        srq: &Srq,
+        sizes: QueueSizes,
+    ) -> Result<Self> {
+        let qp = Self(Qp::new(port, (sends, receives), Some(srq), sizes)?);
+        qp.prepare().map(|()| qp)
+    }
+
+    fn prepare(&self) -> Result<()> {
+        let qp_access_flags = abi::IBV_ACCESS_REMOTE_READ | abi::IBV_ACCESS_REMOTE_WRITE;
+        let attr = ibv_qp_attr { qp_access_flags, ..Default::default() };
+        self.0.enter_init(abi::IBV_QP_ACCESS_FLAGS, attr)
+    }
+
+    pub fn number(&self) -> u32 {
+        self.0.number
+    }
+
+    pub fn sizes(&self) -> QueueSizes {
+        self.0.sizes
+    }
+
+    /// Joins the peer's queue pair `qpn`. Each side's `send_psn` is the other's `receive_psn`; only
+    /// 24 bits count, and fresh ones keep out the packets of an earlier connection. After an
+    /// error, [`reset`](Self::reset) before trying again.
+    pub fn connect(
+        &self,
+        route: &Route,
+        qpn: u32,
+        send_psn: u32,
+        receive_psn: u32,
+        retry: Retry,
+    ) -> Result<()> {
+        const LOW_24: u32 = 0xff_ffff;
+        let (local, limits) = (self.0.port.local(), self.0.port.limits());
+        let attr = ibv_qp_attr {
+            ah_attr: path(local.number, route),
+            path_mtu: route.mtu.to_verbs(),
+            dest_qp_num: qpn & LOW_24,
+            rq_psn: receive_psn & LOW_24,
+            max_dest_rd_atomic: local.address.reads(),
+            min_rnr_timer: 12,
+            sq_psn: send_psn & LOW_24,
+            max_rd_atomic: route.reads.min(limits.reads),
+            timeout: retry.timeout.clamp(1, 31),
+            retry_cnt: retry.resends.min(6),
+            rnr_retry: retry.not_ready.min(7),
+            ..Default::default()
+        };
+        let to_receive = abi::IBV_QP_AV
+            | abi::IBV_QP_PATH_MTU
+            | abi::IBV_QP_DEST_QPN
+            | abi::IBV_QP_RQ_PSN
+            | abi::IBV_QP_MAX_DEST_RD_ATOMIC
+            | abi::IBV_QP_MIN_RNR_TIMER;
+        let to_send = abi::IBV_QP_SQ_PSN
+            | abi::IBV_QP_MAX_QP_RD_ATOMIC
+            | abi::IBV_QP_TIMEOUT
+            | abi::IBV_QP_RETRY_CNT
+            | abi::IBV_QP_RNR_RETRY;
+        self.0.enter(abi::IBV_QPS_RTR, to_receive, attr)?;
+        self.0.enter(abi::IBV_QPS_RTS, to_send, attr)
+    }
+
+    /// Shuts the peer out. Outstanding work, signalled or not, completes as flushed.
+    pub fn fail(&self) -> Result<()> {
+        self.0.enter(abi::IBV_QPS_ERR, 0, ibv_qp_attr::default())
+    }
+
+    /// Forgets the peer and all outstanding work. Some drivers also discard this queue pair's
+    /// unpolled completions, and their shared receive buffers with them: [`fail`](Self::fail) and
+    /// drain the completion queues first.
+    pub fn reset(&self) -> Result<()> {
+        self.0.enter(abi::IBV_QPS_RESET, 0, ibv_qp_attr::default())?;
+        self.prepare()
+    }
+
+    /// # Safety
+    /// The spans must be readable, and stay so until the work is over unless it is inline.
+    #[inline]
+    pub unsafe fn send(&self, work: Work<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { post_send(self.0.post, self.0.qp.raw(), abi::IBV_WR_SEND, work, |_| ()) }
+    }
+
+    /// # Safety
+    /// Nothing else may touch the spans until the work is over.
+    #[inline]
+    pub unsafe fn read(&self, from: Remote, work: Work<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.rdma(abi::IBV_WR_RDMA_READ, from, Work { inline: false, ..work }) }
+    }
+
+    /// # Safety
+    /// As for [`send`](Self::send).
+    #[inline]
+    pub unsafe fn write(&self, to: Remote, work: Work<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.rdma(abi::IBV_WR_RDMA_WRITE, to, work) }
+    }
+
+    #[inline]
+    unsafe fn rdma(
+        &self,
+        opcode: abi::ibv_wr_opcode,
+        remote: Remote,
+        work: Work<'_>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            post_send(self.0.post, self.0.qp.raw(), opcode, work, |request| {
+                request.wr.rdma.remote_addr = remote.address;
+                request.wr.rdma.rkey = remote.rkey;
+            })
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! Work requests, and how they are posted.
+
+use std::mem::MaybeUninit;
+use std::ptr::null_mut;
+
+use crate::abi;
+use crate::error::{Error, Result, check};
+
+/// Every UD receive starts with this many bytes of routing header, whether or not one was sent.
+pub const GRH_LEN: usize = 40;
+
+/// Local bytes, as the adapter names them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Span {
+    pub address: u64,
+    pub len: u32,
+    pub lkey: u32,
+}
+
+const _: () = {
+    use std::mem::offset_of;
+    assert!(size_of::<Span>() == size_of::<abi::ibv_sge>());
+    assert!(offset_of!(Span, len) == offset_of!(abi::ibv_sge, length));
+    assert!(offset_of!(Span, lkey) == offset_of!(abi::ibv_sge, lkey));
+};
+
+impl Span {
+    /// Bytes that are not registered, which only inline work can use.
+    #[inline]
+    pub fn unregistered(bytes: &[u8]) -> Self {
+        Self {
+            address: bytes.as_ptr().expose_provenance() as u64,
+            len: bytes.len() as u32,
+            lkey: 0,
+        }
+    }
+}
+
+/// A peer's bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Remote {
+    pub address: u64,
+    pub rkey: u32,
+}
+
+/// One send, RDMA read or RDMA write.
+#[derive(Clone, Copy, Debug)]
+pub struct Work<'a> {
+    /// Comes back in the completion.
+    pub id: u64,
+    /// At most the queue pair's `spans`. None may be empty: some adapters read 0 as 2 GiB.
+    pub spans: &'a [Span],
+    /// Complete even on success. Unsignalled work holds its place in the queue until the
+    /// completion of later work has been polled.
+    pub signalled: bool,
+    /// Copy the bytes during the call. They must fit the queue pair's `inline`; not for reads.
+    pub inline: bool,
+}
+
+pub(crate) type PostSend = unsafe extern "C" fn(
+    *mut abi::ibv_qp,
+    *mut abi::ibv_send_wr,
+    *mut *mut abi::ibv_send_wr,
+) -> i32;
+pub(crate) type PostReceive<Q> =
+    unsafe extern "C" fn(*mut Q, *mut abi::ibv_recv_wr, *mut *mut abi::ibv_recv_wr) -> i32;
+
+/// # Safety
+/// `post` belongs to the live `qp`, `target` suits `opcode`, and the memory is the adapter's until
+/// the work is over.
+#[inline]
+pub(crate) unsafe fn post_send(
+    post: PostSend,
+    qp: *mut abi::ibv_qp,
+    opcode: abi::ibv_wr_opcode,
+    work: Work<'_>,
+    target: impl FnOnce(&mut abi::ibv_send_wr),
+) -> Result<()> {
+    let mut request = abi::ibv_send_wr {
+        wr_id: work.id,
+        sg_list: work.spans.as_ptr().cast_mut().cast(),
+        num_sge: work.spans.len() as i32,
+        opcode,
+        send_flags: (u32::from(work.signalled) * abi::IBV_SEND_SIGNALED)
+            | (u32::from(work.inline) * abi::IBV_SEND_INLINE),
+        ..Default::default()
+    };
+    target(&mut request);
+    // SAFETY: the caller's promise. The driver only reads the spans.
+    posted("ibv_post_send", unsafe { post(qp, &mut request, &mut null_mut()) })
+}
+
+/// Posts in chains, so that the doorbell rings once for many.
+///
+/// # Safety
+/// `post` belongs to the live `queue`, and each span is the adapter's until it completes.
+pub(crate) unsafe fn post_receives<Q>(
+    post: PostReceive<Q>,
+    queue: *mut Q,
+    receives: impl IntoIterator<Item = (u64, Span)>,
+) -> Result<()> {
+    const CHAIN: usize = 64;
+    let mut receives = receives.into_iter();
+    let mut spans = [const { MaybeUninit::<Span>::uninit() }; CHAIN];
+    let mut requests = [const { MaybeUninit::<abi::ibv_recv_wr>::uninit() }; CHAIN];
+    let spans = spans.as_mut_ptr().cast::<Span>();
+    let requests = requests.as_mut_ptr().cast::<abi::ibv_recv_wr>();
+    loop {
+        let mut len = 0;
+        for (wr_id, span) in receives.by_ref().take(CHAIN) {
+            // SAFETY: `len` is below `CHAIN`.
+            unsafe {
+                spans.add(len).write(span);
+                let (next, sg_list) = (requests.add(len + 1), spans.add(len).cast());
+                requests.add(len).write(abi::ibv_recv_wr { wr_id, next, sg_list, num_sge: 1 });
+            }
+            len += 1;
+        }
+        if len > 0 {
+            // SAFETY: `len` requests were written, and the caller vouches for the rest.
+            posted("ibv_post_recv", unsafe {
+                (*requests.add(len - 1)).next = null_mut();
+                post(queue, requests, &mut null_mut())
+            })?;
+        }
+        if len < CHAIN {
+            return Ok(());
+        }
+    }
+}
+
+/// Drivers disagree on the sign of the code for a full queue.
+#[inline]
+fn posted(call: &'static str, code: i32) -> Result<()> {
+    match code {
+        0 => Ok(()),
+        _ if matches!(code.saturating_abs(), libc::ENOMEM | libc::ENOSPC) => Err(Error::QueueFull),
+        _ => check(call, code),
+    }
+}
