@@ -1,0 +1,30 @@
+//! The harness for suites that load the built plugin into real programs.
+//!
+//! A test describes a [`Job`], runs it here or in the Soft-RoCE [`lab`], and asserts on its
+//! [`Outcome`]. Whatever the job needs is installed, built and compiled on first use, and the
+//! scripts in `ci/` do the running, so a failure prints a command that repeats it from the shell.
+//!
+//! ```no_run
+//! use fabtests_integration::{Job, Mpi};
+//!
+//! Job::mpi(Mpi::Intel, 4, "p2p").run().assert_passed().assert_counted("shm_sent");
+//! Job::api("peek").arg("claim").env("FI_RSMLX_TRANSPORTS", "shm").run().assert_passed();
+//! ```
+//!
+//! `RSMLX_PROFILE=quick` tests that Cargo profile's plugin, and `RSMLX_TEST_PROVIDER=tcp` tries a
+//! program on another provider (where assertions on counters then fail). A fault of the harness
+//! itself is a panic, like any failed test.
+
+pub mod fabtests;
+mod job;
+pub mod lab;
+mod outcome;
+mod programs;
+mod stats;
+mod workspace;
+
+pub use job::Job;
+pub use outcome::Outcome;
+pub use programs::{Mpi, api_program};
+pub use stats::Stats;
+pub use workspace::{installed, plugin, plugin_dir, root, scratch};
