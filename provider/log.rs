@@ -1,0 +1,70 @@
+//! Where the `log` macros of every crate end up.
+//!
+//! An error names a remedy, so it always goes to stderr, and only there. Everything else goes to
+//! libfabric's log under `FI_LOG_LEVEL`. A record is one line, and none starts with `rsmlx:`,
+//! which marks the statistics.
+
+use std::io::{self, Write};
+
+use libfabric_sys::{FI_LOG_DEBUG, FI_LOG_INFO, FI_LOG_WARN, fi_log_level};
+use log::{Level, Log, Metadata, Record};
+
+use crate::PROVIDER;
+
+struct Bridge;
+
+pub fn install() {
+    // This library has its own copy of `log`, so the application's logger is not in the way.
+    if log::set_logger(&Bridge).is_ok() {
+        let finest = Level::iter().filter(|&level| is_wanted(level)).last();
+        log::set_max_level(finest.unwrap_or(Level::Error).to_level_filter());
+    }
+}
+
+/// `None` for a level that does not go through the core.
+fn core_level(level: Level) -> Option<fi_log_level> {
+    match level {
+        Level::Error => None,
+        Level::Warn => Some(FI_LOG_WARN),
+        Level::Info => Some(FI_LOG_INFO),
+        Level::Debug | Level::Trace => Some(FI_LOG_DEBUG),
+    }
+}
+
+fn is_wanted(level: Level) -> bool {
+    core_level(level).is_none_or(|level| PROVIDER.log_enabled(level))
+}
+
+impl Log for Bridge {
+    fn enabled(&self, metadata: &Metadata) -> bool {
+        is_wanted(metadata.level())
+    }
+
+    fn log(&self, record: &Record) {
+        let text = one_line(&record.args().to_string());
+        match core_level(record.level()) {
+            Some(level) => PROVIDER.log(level, record.target(), record.line().unwrap_or(0), &text),
+            // One write, so that the lines of different ranks do not mix. If stderr is closed,
+            // there is nobody to tell.
+            None => _ = io::stderr().write_all(format!("rsmlx error: {text}\n").as_bytes()),
+        }
+    }
+
+    fn flush(&self) {}
+}
+
+fn one_line(text: &str) -> String {
+    let mut line = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() { line.extend(c.escape_default()) } else { line.push(c) }
+    }
+    line
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn text_from_outside_cannot_start_a_line_of_its_own() {
+        assert_eq!(super::one_line("héte\nrsmlx: shm_sent=1"), "héte\\nrsmlx: shm_sent=1");
+    }
+}
