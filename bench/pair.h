@@ -1,0 +1,155 @@
+/* The sampling loop of the two-rank programs.
+ *
+ * A host can move two virtual cores between sharing a cache and not from one second to the next,
+ * which changes every figure up to fourfold. So a sample is short, and the two ranks time a bare
+ * cache line between themselves just before and just after it. Rank 0 prints
+ *
+ *     sample FIGURE SIZE SECONDS_PER_OPERATION LINE_BEFORE LINE_AFTER
+ *
+ * and leaves the judging to the driver. Ranks on two hosts share no line, and print 0 for it.
+ */
+#pragma once
+#include "common.h"
+
+#include <mpi.h>
+#include <stdatomic.h>
+#include <sys/shm.h>
+
+#define SAMPLE_SECONDS 2e-3
+
+struct figure {
+    const char *name;
+    /* Untimed; may be NULL. */
+    void (*prepare)(size_t size);
+    /* Returns rank 0's seconds per operation. */
+    double (*run)(size_t size, long repeats);
+    /* Untimed; may be NULL if `run` has checked everything. */
+    void (*check)(size_t size, long repeats);
+};
+
+static int rank, peer;
+/* Messages that this rank has given to the stack under test, to hold against its counters. */
+static long sent;
+
+/* One line for each direction, as a message queue has, in rotation over several addresses
+ * because the distance to a line's home in the cache depends on its address. */
+enum { LANES = 16, LINE_BURSTS = 5, LINE_TRIPS = 64 };
+static struct lane {
+    struct {
+        _Alignas(256) atomic_long turn;
+    } from[2];
+} *lanes;
+
+static void share_lanes(void)
+{
+    char names[2][MPI_MAX_PROCESSOR_NAME] = {0};
+    int id, length;
+    MPI_Get_processor_name(names[rank], &length);
+    MPI_Allgather(MPI_IN_PLACE, 0, MPI_CHAR, names, sizeof *names, MPI_CHAR, MPI_COMM_WORLD);
+    if (strcmp(names[0], names[1]))
+        return;
+    if (rank == 0)
+        id = shmget(IPC_PRIVATE, LANES * sizeof *lanes, 0600);
+    MPI_Bcast(&id, 1, MPI_INT, 0, MPI_COMM_WORLD);
+    lanes = shmat(id, NULL, 0);
+    REQUIRE(lanes != (void *)-1, "cannot share a segment: %s", strerror(errno));
+    shmctl(id, IPC_RMID, NULL);
+}
+
+static int ascending(const void *a, const void *b)
+{
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+/* Seconds from one core's store to the other's seeing it: the median of a few bursts. */
+static double line_seconds(void)
+{
+    static long turn;
+    double bursts[LINE_BURSTS];
+    if (!lanes)
+        return 0;
+    for (int burst = 0; burst < LINE_BURSTS; burst++) {
+        double start = now();
+        for (int trip = 0; trip < LINE_TRIPS; trip++) {
+            struct lane *lane = &lanes[++turn % LANES];
+            if (rank == 0)
+                atomic_store_explicit(&lane->from[0].turn, turn, memory_order_release);
+            while (atomic_load_explicit(&lane->from[peer].turn, memory_order_acquire) != turn) {}
+            if (rank == 1)
+                atomic_store_explicit(&lane->from[1].turn, turn, memory_order_release);
+        }
+        bursts[burst] = (now() - start) / (2 * LINE_TRIPS);
+    }
+    qsort(bursts, LINE_BURSTS, sizeof *bursts, ascending);
+    return bursts[LINE_BURSTS / 2];
+}
+
+/* Takes one sample, and returns how long it lasted on rank 0. */
+static double sample(const struct figure *figure, size_t size, long repeats, bool print)
+{
+    if (figure->prepare)
+        figure->prepare(size);
+    /* The line is timed outside MPI, where a transfer that needs this rank's help would stall. */
+    MPI_Barrier(MPI_COMM_WORLD);
+    double before = line_seconds(), start = now();
+    double seconds = figure->run(size, repeats);
+    double lasted = now() - start;
+    MPI_Barrier(MPI_COMM_WORLD);
+    double after = line_seconds();
+    if (figure->check)
+        figure->check(size, repeats);
+    if (print && rank == 0)
+        printf("sample %s %zu %.5g %.4g %.4g\n", figure->name, size, seconds, before, after);
+    MPI_Bcast(&lasted, 1, MPI_DOUBLE, 0, MPI_COMM_WORLD);
+    return lasted;
+}
+
+static void start_pair(int *argc, char ***argv)
+{
+    int ranks;
+    MPI_Init(argc, argv);
+    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    REQUIRE(ranks == 2 && *argc > 2, "usage, on two ranks: %s PASSES FIGURE:SIZE...", **argv);
+    peer = 1 - rank;
+    pin(rank, 1);
+    /* A write would wake the launcher on one of the two cores. */
+    static char output[1 << 20];
+    setvbuf(stdout, output, _IOFBF, sizeof output);
+    share_lanes();
+}
+
+/* Runs the cases that the arguments name. Each pass goes through all of them, so that the samples
+ * of one case are spread in time. */
+static void run_cases(int argc, char **argv, const struct figure *figures, size_t known)
+{
+    int passes = atoi(argv[1]), count = argc - 2;
+    struct job {
+        const struct figure *figure;
+        size_t size;
+        long repeats;
+    } jobs[count];
+
+    for (struct job *job = jobs; job < jobs + count; job++) {
+        char *name = argv[2 + (job - jobs)];
+        *job = (struct job){figures, split_case(name), 1};
+        while (strcmp(job->figure->name, name))
+            REQUIRE(++job->figure < figures + known, "there is no figure named %s", name);
+        /* Finding the length of a sample is also the warm-up. */
+        while (sample(job->figure, job->size, job->repeats, false) < SAMPLE_SECONDS / 4)
+            job->repeats *= 4;
+    }
+    for (int pass = 0; pass < passes; pass++)
+        for (struct job *job = jobs; job < jobs + count; job++) {
+            double lasted = sample(job->figure, job->size, job->repeats, true);
+            job->repeats = 1 + job->repeats * SAMPLE_SECONDS / lasted;
+        }
+}
+
+static void finish_pair(void)
+{
+    MPI_Allreduce(MPI_IN_PLACE, &sent, 1, MPI_LONG, MPI_SUM, MPI_COMM_WORLD);
+    if (rank == 0)
+        report("sent", sent);
+    MPI_Finalize();
+}

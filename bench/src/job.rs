@@ -1,0 +1,235 @@
+//! The stacks under comparison, and running one program on one of them.
+//!
+//! An MPI that dislikes a provider carries on without it, so no output of an rsmlx job is handed
+//! on unless rsmlx's own counters cover every message that the program says it sent.
+
+use std::collections::HashMap;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use fabtests_integration::{Stats, root};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, ValueEnum)]
+pub enum Stack {
+    Rsmlx,
+    /// libfabric's shm provider
+    Shm,
+    /// Intel MPI's own shared memory
+    Intel,
+    /// Open MPI's own shared memory
+    Ompi,
+    /// UCX under MPICH
+    Ucx,
+    /// libfabric's verbs;ofi_rxm
+    Rxm,
+    /// libfabric's verbs;ofi_rxd
+    Rxd,
+}
+
+impl Stack {
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::Rsmlx => "rsmlx",
+            Self::Shm => "libfabric shm",
+            Self::Intel => "Intel shm",
+            Self::Ompi => "Open MPI sm",
+            Self::Ucx => "UCX",
+            Self::Rxm => "verbs;ofi_rxm",
+            Self::Rxd => "verbs;ofi_rxd",
+        }
+    }
+
+    /// What `ci/mpi` is given. For UCX any provider will do: it turns off MPICH's shared memory.
+    fn provider(self) -> &'static str {
+        match self {
+            Self::Shm => "shm",
+            Self::Intel | Self::Ompi => "native",
+            Self::Ucx => "tcp",
+            Self::Rsmlx | Self::Rxm | Self::Rxd => self.title(),
+        }
+    }
+
+    pub fn is_provider(self) -> bool {
+        !matches!(self, Self::Intel | Self::Ompi | Self::Ucx)
+    }
+}
+
+/// Where the ranks run.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Site {
+    OneHost,
+    /// The two guests of `ci/rxe-lab`, from inside.
+    Lab,
+    /// Two real hosts, separated by a comma.
+    Cluster(String),
+}
+
+impl Site {
+    fn mpi(&self, stack: Stack) -> &'static str {
+        match (self, stack) {
+            (_, Stack::Ompi) => "ompi",
+            // The one MPI that runs all four network stacks, so that only the stack differs.
+            (Self::Lab, _) | (_, Stack::Ucx) => "mpich",
+            _ => "impi",
+        }
+    }
+
+    fn settings(&self, stack: Stack) -> &'static [&'static str] {
+        const UCX: &str = "MPIR_CVAR_CH4_NETMOD=ucx";
+        match (self, stack) {
+            (_, Stack::Rsmlx) => &["FI_RSMLX_STATS=1"],
+            // With a provider beside it, Intel MPI polls that too and is up to four times slower.
+            (_, Stack::Intel) => &["I_MPI_FABRICS=shm"],
+            (Self::OneHost, Stack::Ucx) => &[UCX, "UCX_TLS=sm,self"],
+            (Self::Lab, Stack::Ucx) => &[UCX, "UCX_TLS=rc_verbs,ud_verbs,sm,self"],
+            (Self::Cluster(_), Stack::Ucx) => &[UCX, "UCX_TLS=ib,sm,self"],
+            // By default rxm asks for a larger completion queue than Soft-RoCE allows.
+            (Self::Lab, Stack::Rxm) => &["FI_UNIVERSE_SIZE=32"],
+            _ => &[],
+        }
+    }
+}
+
+pub struct Job<'a> {
+    pub stack: Stack,
+    pub ranks: usize,
+    /// The name of a C file in this folder, without its ending.
+    pub program: &'static str,
+    pub arguments: Vec<String>,
+    /// Goes between `env` and the program: more settings, then perhaps a wrapper.
+    pub prefix: &'a [&'a str],
+    pub limit_seconds: u32,
+}
+
+impl Job<'_> {
+    pub fn new(stack: Stack, ranks: usize, program: &'static str, arguments: Vec<String>) -> Self {
+        Self { stack, ranks, program, arguments, prefix: &[], limit_seconds: 120 }
+    }
+}
+
+pub struct Output {
+    pub text: String,
+    pub wall_seconds: f64,
+}
+
+impl Output {
+    /// The number that the program reported under `name`.
+    pub fn value(&self, name: &str) -> Option<f64> {
+        let start = format!("value {name} ");
+        self.text.lines().find_map(|line| line.strip_prefix(&start)?.parse().ok())
+    }
+}
+
+pub struct Runner {
+    pub site: Site,
+    pub failures: Vec<String>,
+    cpus: String,
+    built: HashMap<(&'static str, &'static str), String>,
+}
+
+impl Runner {
+    pub fn new(cpus: String) -> Self {
+        Self { site: Site::OneHost, failures: Vec::new(), cpus, built: HashMap::new() }
+    }
+
+    /// Compiles `program` for the MPI that runs `stack`, and returns its path.
+    pub fn build(&mut self, stack: Stack, program: &'static str) -> Result<String> {
+        let mpi = self.site.mpi(stack);
+        if let Some(path) = self.built.get(&(mpi, program)) {
+            return Ok(path.clone());
+        }
+        let output = Command::new(root().join("ci/mpicc"))
+            .arg(mpi)
+            .arg(root().join(format!("bench/{program}.c")))
+            .args(program.starts_with("fabric").then_some("-lfabric"))
+            .stderr(Stdio::inherit())
+            .output()?;
+        ensure!(output.status.success(), "{program}.c did not compile for {mpi}");
+        let path = String::from_utf8(output.stdout)?.trim_end().to_owned();
+        self.built.insert((mpi, program), path.clone());
+        Ok(path)
+    }
+
+    /// Runs a job. A failure is shown, remembered for the report, and gives `None`.
+    pub fn run(&mut self, job: &Job) -> Option<Output> {
+        self.try_run(job)
+            .inspect_err(|error| {
+                let what = match &job.arguments[..] {
+                    [only] => only,
+                    _ => job.program,
+                };
+                let failure = format!("{what} on {}: {error:#}", job.stack.title());
+                eprintln!("{failure}");
+                self.failures.push(failure);
+            })
+            .ok()
+    }
+
+    fn try_run(&mut self, job: &Job) -> Result<Output> {
+        let program = self.build(job.stack, job.program)?;
+        let (mpi, provider) = (self.site.mpi(job.stack), job.stack.provider());
+        let (ranks, limit) = (job.ranks.to_string(), job.limit_seconds.to_string());
+        let (launcher, options) = match &self.site {
+            Site::Cluster(hosts) => ("bench/on-hosts", vec![hosts, mpi, provider, &limit]),
+            _ => ("ci/mpi", vec![mpi, "--provider", provider, "--timeout", &limit, &ranks]),
+        };
+        let start = Instant::now();
+        let output = Command::new(root().join(launcher))
+            .args(options)
+            .args(["env", &format!("BENCH_CPUS={}", self.cpus)])
+            .args(self.site.settings(job.stack))
+            .args(job.prefix)
+            .arg(program)
+            .args(&job.arguments)
+            .output()?;
+        let wall_seconds = start.elapsed().as_secs_f64();
+        let errors = String::from_utf8_lossy(&output.stderr);
+        let text = String::from_utf8_lossy(&output.stdout).into_owned();
+        if !output.status.success() {
+            let said =
+                errors.lines().chain(text.lines()).filter(|line| !line.starts_with("sample"));
+            said.take(20).for_each(|line| eprintln!("    {line}"));
+        }
+        ensure!(output.status.success(), "{}", output.status);
+        let output = Output { text, wall_seconds };
+        let sent = output.value("sent").context("the program did not reach its end")?;
+        if job.stack == Stack::Rsmlx {
+            check_counters(&format!("{}\n{errors}", output.text), sent, &self.site, job.ranks)?;
+        }
+        Ok(output)
+    }
+}
+
+fn check_counters(printed: &str, sent: f64, site: &Site, ranks: usize) -> Result<()> {
+    let stats = Stats::parse(printed);
+    let total = |counter| stats.sum(counter).unwrap_or(0) as f64;
+    let (local, network) = (total("shm_sent"), total("ud_sent") + total("rc_sent"));
+    let covered = match site {
+        Site::OneHost => local >= sent,
+        _ if ranks == 2 => network >= sent,
+        _ => network >= sent / 2.0 && local + network >= sent,
+    };
+    ensure!(
+        covered,
+        "the program sent {sent} messages, but rsmlx counted {local} in shared memory and \
+         {network} on the network"
+    );
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_that_bypassed_rsmlx_or_took_the_wrong_path_is_refused() {
+        let two_ranks =
+            "rsmlx: shm_sent=60 ud_sent=0 rc_sent=0\nrsmlx: shm_sent=40 ud_sent=0 rc_sent=0";
+        assert!(check_counters(two_ranks, 100.0, &Site::OneHost, 2).is_ok());
+        assert!(check_counters(two_ranks, 101.0, &Site::OneHost, 2).is_err());
+        assert!(check_counters(two_ranks, 100.0, &Site::Lab, 2).is_err());
+        assert!(check_counters("", 1.0, &Site::OneHost, 2).is_err());
+    }
+}

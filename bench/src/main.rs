@@ -1,0 +1,62 @@
+//! Launches the C programs of this folder on rsmlx and its peers, and reports the ratios.
+//!
+//! A missed target is a result and exits 0. A job that fails, delivers wrong data or bypasses
+//! rsmlx is reported as such, the other jobs still run, and the exit status is 1.
+
+mod job;
+mod pair;
+mod placement;
+mod plot;
+mod report;
+mod scale;
+mod tables;
+mod verbs;
+
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand};
+use fabtests_integration::root;
+
+#[derive(Parser)]
+#[command(about)]
+struct Options {
+    #[command(subcommand)]
+    suite: Suite,
+    /// The folder for reports [default: target/bench]
+    #[arg(long, global = true)]
+    out: Option<PathBuf>,
+    /// The two CPUs that ranks are pinned to
+    #[arg(long, global = true, default_value = "0,1")]
+    cpus: String,
+}
+
+#[derive(Subcommand)]
+enum Suite {
+    /// Latency, bandwidth, rate and matching between two pinned ranks
+    Pair(pair::Options),
+    /// Time and memory with many addresses, peers, messages, regions, ranks and threads
+    Scale(scale::Options),
+    /// Packets, instructions and memory on Soft-RoCE
+    Verbs(verbs::Options),
+}
+
+fn main() -> anyhow::Result<()> {
+    let options = Options::parse();
+    let out = std::path::absolute(options.out.unwrap_or_else(|| root().join("target/bench")))?;
+    std::fs::create_dir_all(&out)?;
+    let mut runner = job::Runner::new(options.cpus);
+    let (name, mut report) = match options.suite {
+        Suite::Pair(options) => ("pair.md", pair::run(&options, &mut runner, &out)?),
+        Suite::Scale(options) => ("scale.md", scale::run(&options, &mut runner)?),
+        Suite::Verbs(options) => ("verbs.md", verbs::run(&options, &mut runner)?),
+    };
+    if !runner.failures.is_empty() {
+        report.heading("Failed jobs");
+        report.paragraph(&format!("- {}", runner.failures.join("\n- ")));
+    }
+    print!("{report}");
+    std::fs::write(out.join(name), report.to_string())?;
+    eprintln!("wrote {}", out.join(name).display());
+    anyhow::ensure!(runner.failures.is_empty(), "{} jobs failed", runner.failures.len());
+    Ok(())
+}

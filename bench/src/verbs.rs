@@ -1,0 +1,188 @@
+//! The Soft-RoCE suite: packets, instructions and memory, which emulation leaves as they are.
+//! It reports no time. The driver starts a copy of itself in the lab, so one boot serves all parts.
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use anyhow::{Result, bail};
+use clap::ValueEnum;
+use fabtests_integration::root;
+
+use crate::job::{Job, Output, Runner, Site, Stack};
+use crate::report::{MIB, Report, Target, number, parse_size, ratio, scaled, size_name};
+
+/// Enough round trips to take in the work that stacks do once in 32 or 64 messages.
+const COUNTED_TRIPS: usize = 64;
+const DUMPS: &str = "/tmp/rsmlx-bench.callgrind";
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    Packets,
+    Instructions,
+    Memory,
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[arg(long, value_delimiter = ',', ignore_case = true, default_value = "rsmlx,rxm,rxd,ucx")]
+    stacks: Vec<Stack>,
+    #[arg(
+        long,
+        value_delimiter = ',',
+        ignore_case = true,
+        default_value = "packets,instructions,memory"
+    )]
+    parts: Vec<Part>,
+    /// For packets
+    #[arg(long, value_delimiter = ',', value_parser = parse_size, default_value = "8,256,2K,4K,16K,64K,1M")]
+    sizes: Vec<usize>,
+    /// For memory
+    #[arg(long, value_delimiter = ',', default_value = "2,8,32")]
+    ranks: Vec<usize>,
+}
+
+/// Boots the lab, runs this same command line in it, and exits as that did.
+fn enter_lab(options: &Options, runner: &mut Runner) -> Result<Report> {
+    for program in ["mpi_lean", "mpi_crowd"] {
+        runner.build(Stack::Ucx, program)?;
+    }
+    if let Some(stack) = options
+        .stacks
+        .iter()
+        .find(|s| !matches!(s, Stack::Rsmlx | Stack::Rxm | Stack::Rxd | Stack::Ucx))
+    {
+        bail!("{} does not use verbs; the stacks are rsmlx, rxm, rxd and ucx", stack.title());
+    }
+    let error = Command::new(root().join("ci/rxe-lab"))
+        .args(["--hosts", "2", "--timeout", "3600", "--"])
+        .arg(std::env::current_exe()?)
+        .args(std::env::args_os().skip(1))
+        .current_dir(root())
+        .exec();
+    Err(error.into())
+}
+
+pub fn run(options: &Options, runner: &mut Runner) -> Result<Report> {
+    runner.site = Site::Lab;
+    if std::env::var_os("RXE_LAB_HOSTS").is_none() {
+        return enter_lab(options, runner);
+    }
+    let mut report = Report::new("Soft-RoCE");
+    report.paragraph(
+        "Two emulated hosts, every stack under MPICH. These figures say nothing of speed.",
+    );
+    let mut suite = Suite { options, runner, report };
+    for part in &options.parts {
+        match part {
+            Part::Packets => suite.packets(),
+            Part::Instructions => suite.instructions(),
+            Part::Memory => suite.memory(),
+        }
+    }
+    Ok(suite.report)
+}
+
+struct Suite<'a> {
+    options: &'a Options,
+    runner: &'a mut Runner,
+    report: Report,
+}
+
+impl Suite<'_> {
+    fn run(&mut self, job: Job) -> Option<Output> {
+        eprintln!("{} on {} ranks: {}", job.stack.title(), job.ranks, job.arguments.join(" "));
+        self.runner.run(&Job { limit_seconds: 400, ..job })
+    }
+
+    /// A column for each stack, between `first` and `last`.
+    fn table(&mut self, first: &str, last: &str, rows: &[Vec<String>]) {
+        let stacks = self.options.stacks.iter().map(|stack| stack.title());
+        let header: Vec<_> = [first].into_iter().chain(stacks).chain([last]).collect();
+        self.report.table(&header, rows);
+    }
+
+    /// The one of `values` that belongs to `stack`.
+    fn of(&self, stack: Stack, values: &[Option<f64>]) -> Option<f64> {
+        values[self.options.stacks.iter().position(|&other| other == stack)?]
+    }
+
+    /// One value for each stack, of which rsmlx's should be below both rxm's and rxd's.
+    fn leanest_row(&self, label: String, values: &[Option<f64>], unit: f64) -> Vec<String> {
+        let [ours, rxm, rxd] = [Stack::Rsmlx, Stack::Rxm, Stack::Rxd].map(|s| self.of(s, values));
+        let verdict = Target::Under(1.0).judge(ratio(ours, rxm.zip(rxd).map(|(a, b)| a.min(b))));
+        let cells = values.iter().map(|&value| scaled(value, unit));
+        [label].into_iter().chain(cells).chain([verdict]).collect()
+    }
+
+    fn packets(&mut self) {
+        let Options { stacks, sizes, .. } = self.options;
+        let cases: Vec<_> = sizes.iter().map(|size| format!("packets:{size}")).collect();
+        let outputs: Vec<_> = stacks
+            .iter()
+            .map(|&stack| self.run(Job::new(stack, 2, "mpi_lean", cases.clone())))
+            .collect();
+        let mut rows = Vec::new();
+        for &size in sizes {
+            let (mut row, mut totals) = (vec![size_name(size)], Vec::new());
+            for output in &outputs {
+                let count = |way| output.as_ref()?.value(&format!("{way}:{size}"));
+                row.push(format!("{} + {}", number(count("out")), number(count("back"))));
+                totals.push(count("out").zip(count("back")).map(|(out, back)| out + back));
+            }
+            // One packet, and an ack for no more than every fourth.
+            let ours = self.of(Stack::Rsmlx, &totals);
+            row.push(if size <= 256 { Target::AtMost(1.25).judge(ours) } else { number(ours) });
+            rows.push(row);
+        }
+        self.report.heading("Packets for each message of a one-way stream, out + back");
+        self.table("Size", "rsmlx in all", &rows);
+    }
+
+    fn instructions(&mut self) {
+        let wrapper = root().join("bench/under-callgrind");
+        let prefix = [&*wrapper.to_string_lossy(), DUMPS];
+        let (mut sends, mut receives) = (Vec::new(), Vec::new());
+        for &stack in &self.options.stacks {
+            let job = Job::new(stack, 2, "mpi_lean", vec![format!("instructions:{COUNTED_TRIPS}")]);
+            let ran = self.run(Job { prefix: &prefix, ..job });
+            let dumps = ran.and_then(|_| std::fs::read_to_string(DUMPS).ok()).unwrap_or_default();
+            let mean = |label| mean_of_dumps(&dumps, label);
+            sends.push(mean("send"));
+            receives.push(mean("post").zip(mean("poll")).map(|(post, poll)| post + poll));
+        }
+        let rows = [
+            self.leanest_row("MPI_Send".into(), &sends, 1.0),
+            self.leanest_row("MPI_Irecv and the MPI_Test that ends it".into(), &receives, 1.0),
+        ];
+        self.report.heading("User-space instructions for an 8 B message, MPICH's included");
+        self.table("Mean", "Ratio to the leaner of rxm and rxd", &rows);
+    }
+
+    fn memory(&mut self) {
+        let Options { stacks, ranks, .. } = self.options;
+        let mut rows = Vec::new();
+        for &ranks in ranks {
+            let job = |stack| Job::new(stack, ranks, "mpi_crowd", vec!["all-pairs:1".into()]);
+            let outputs: Vec<_> = stacks.iter().map(|&stack| self.run(job(stack))).collect();
+            for kind in ["pinned", "resident"] {
+                let bytes: Vec<_> =
+                    outputs.iter().map(|output| output.as_ref()?.value(kind)).collect();
+                rows.push(self.leanest_row(format!("{ranks} ranks, {kind}"), &bytes, MIB as f64));
+            }
+        }
+        self.report.heading("Memory a rank after every pair has exchanged a message");
+        self.table("MiB", "Ratio to the leaner of rxm and rxd", &rows);
+    }
+}
+
+/// The mean instruction count of the dumps that the program asked for under `label`.
+fn mean_of_dumps(file: &str, label: &str) -> Option<f64> {
+    let counts: Vec<f64> = file
+        .split("desc: Trigger: Client Request: ")
+        .filter(|dump| dump.lines().next() == Some(label))
+        .filter_map(|dump| {
+            dump.lines().find_map(|line| line.strip_prefix("totals: ")?.parse().ok())
+        })
+        .collect();
+    (!counts.is_empty()).then(|| counts.iter().sum::<f64>() / counts.len() as f64)
+}
