@@ -1,0 +1,76 @@
+//! What one small tagged message may cost over shared memory. Instructions, allocations and system
+//! calls are counted, not timed, so the machine's load cannot change the result.
+
+use std::fs;
+
+use fabtests_integration::{Job, Outcome, scratch};
+
+/// Mean instructions of an 8 B `fi_tinject` in the release build, the test's own loop included.
+const SEND_BUDGET: u64 = 200;
+/// The same for an 8 B `fi_trecv` and the `fi_cq_read` that completes it.
+const RECEIVE_BUDGET: u64 = 400;
+
+fn reported(outcome: &Outcome, name: &str) -> u64 {
+    let start = format!("value {name} ");
+    let value = outcome.stdout.lines().find_map(|line| line.strip_prefix(&start)?.parse().ok());
+    value.unwrap_or_else(|| panic!("the program did not report {name}\n{outcome}"))
+}
+
+/// Runs the program, and checks that its messages took the path that the budget is for.
+fn run(job: Job) -> Outcome {
+    let outcome = job.run();
+    outcome.assert_passed();
+    let sent = outcome.stats().sum("shm_sent");
+    assert!(sent >= Some(reported(&outcome, "messages")), "too few in shared memory\n{outcome}");
+    outcome
+}
+
+fn assert_within_budget(side: &str, budget: u64) {
+    let file = scratch(&format!("budget-{side}")).join("callgrind.out");
+    let output = format!("--callgrind-out-file={}", file.display());
+    let callgrind = ["valgrind", "--tool=callgrind", "--collect-atstart=no", &output];
+    let outcome = run(Job::api("budget").arg(side).under(callgrind));
+
+    let profile = fs::read_to_string(&file).expect("callgrind wrote a profile");
+    let total = profile.lines().find_map(|line| line.strip_prefix("totals: ")?.parse::<u64>().ok());
+    let total = total.filter(|&total| total > 0).expect("callgrind counted something");
+    let mean = total.div_ceil(reported(&outcome, "messages"));
+    println!("a {side} takes {mean} instructions");
+    assert!(
+        mean <= budget,
+        "a {side} takes {mean} instructions, over its budget of {budget}; \
+         `callgrind_annotate {}` shows where they go",
+        file.display()
+    );
+}
+
+#[test]
+fn a_small_send_stays_within_its_instruction_budget() {
+    assert_within_budget("send", SEND_BUDGET);
+}
+
+#[test]
+fn a_small_receive_stays_within_its_instruction_budget() {
+    assert_within_budget("receive", RECEIVE_BUDGET);
+}
+
+#[test]
+fn a_small_message_allocates_nothing() {
+    let outcome = run(Job::api("budget").arg("send"));
+    assert!(reported(&outcome, "allocations_to_open") > 0, "allocations go unseen\n{outcome}");
+    assert_eq!(reported(&outcome, "allocations"), 0, "allocations after the warm-up");
+}
+
+#[test]
+fn a_small_message_makes_no_system_call() {
+    let file = scratch("budget-calls").join("trace");
+    let strace = ["strace", "-o", file.to_str().expect("paths are UTF-8")];
+    let _ = run(Job::api("budget").arg("send").under(strace));
+
+    let trace = fs::read_to_string(&file).expect("strace wrote a trace");
+    let calls: Vec<_> = trace.lines().collect();
+    let stretches: Vec<_> = calls.split(|call| call.starts_with("getppid(")).collect();
+    assert_eq!(stretches.len(), 3, "{} should hold two markers", file.display());
+    let between = stretches[1];
+    assert!(between.is_empty(), "{} system calls, the first: {}", between.len(), between[0]);
+}
