@@ -140,7 +140,8 @@ impl Suite<'_> {
 
     fn instructions(&mut self) {
         let wrapper = root().join("bench/under-callgrind");
-        let prefix = [&*wrapper.to_string_lossy(), DUMPS];
+        // Callgrind slows a rank past rxd's fixed 1 ms timer, and the resends would count against it.
+        let prefix = ["FI_OFI_RXD_RETRY=0", &*wrapper.to_string_lossy(), DUMPS];
         let (mut sends, mut receives) = (Vec::new(), Vec::new());
         for &stack in &self.options.stacks {
             let job = Job::new(stack, 2, "mpi_lean", vec![format!("instructions:{COUNTED_TRIPS}")]);
