@@ -130,11 +130,12 @@ pub(crate) unsafe fn post_receives<Q>(
     }
 }
 
-/// Drivers disagree on the sign of the code for a full queue.
+/// Drivers disagree on the code for a full queue: mlx4's shared one says -1, and sets no `errno`.
 #[inline]
 fn posted(call: &'static str, code: i32) -> Result<()> {
     match code {
         0 => Ok(()),
+        -1 => Err(Error::QueueFull),
         _ if matches!(code.saturating_abs(), libc::ENOMEM | libc::ENOSPC) => Err(Error::QueueFull),
         _ => check(call, code),
     }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::MemoryAccess;
-use super::maps::private_extent;
+use super::maps::private_mappings;
 use super::monitor::Monitor;
 
 /// How long memory that could not be watched is left alone.
@@ -42,9 +42,13 @@ impl Key {
         self.user == asked.user && lacking == 0 && covers(&self.range(), &asked.range())
     }
 
-    fn pinned(&self) -> usize {
+    fn pages(&self) -> Range<usize> {
         let page = rustix::param::page_size();
-        (self.end.div_ceil(page) - self.start / page) * page
+        self.start / page * page..self.end.div_ceil(page).saturating_mul(page)
+    }
+
+    fn pinned(&self) -> usize {
+        self.pages().len()
     }
 }
 
@@ -72,8 +76,9 @@ pub(super) struct Cache<R> {
     bytes: usize,
     uses: u64,
     bounds: Bounds,
-    /// Known to be private, anonymous and watched. Forgetting one is harmless.
-    watched: Vec<Range<usize>>,
+    /// Where each mapping that is private, anonymous and watched ends, by where it starts.
+    /// Forgetting one is harmless.
+    watched: BTreeMap<usize, usize>,
     refused: Vec<(Range<usize>, Instant)>,
     monitor: Monitor,
 }
@@ -95,7 +100,9 @@ impl<R> Cache<R> {
     pub fn find(&mut self, asked: &Key) -> Lookup<R> {
         let settled = self.monitor.is_settled();
         self.sweep();
-        if !settled || asked.pinned() > self.bounds.bytes {
+        let pages = asked.pages();
+        let fits = pages.len() <= self.bounds.bytes;
+        if !(settled && fits && (self.is_watched(&pages) || self.watch(&pages))) {
             return Lookup::Bypass;
         }
         self.uses += 1;
@@ -106,11 +113,10 @@ impl<R> Cache<R> {
             Some((_, entry)) => Some(entry),
             None => self.entries.get_mut(asked),
         };
-        if let Some(entry) = found {
+        found.map_or(Lookup::Miss, |entry| {
             entry.last_use = self.uses;
-            return Lookup::Hit(entry.region.clone());
-        }
-        if self.watch(&asked.range()) { Lookup::Miss } else { Lookup::Bypass }
+            Lookup::Hit(entry.region.clone())
+        })
     }
 
     /// Keeps `region` if there is room for it once idle entries have gone, oldest first.
@@ -137,7 +143,7 @@ impl<R> Cache<R> {
                 overlap(&key.range(), &change.range)
             });
             if change.unmapped {
-                self.watched.retain(|range| !overlap(range, &change.range));
+                cut(&mut self.watched, &change.range);
             }
         }
     }
@@ -153,32 +159,51 @@ impl<R> Cache<R> {
         remove(&mut self.entries, &mut self.bytes, |key, _| key.user == user);
     }
 
-    fn watch(&mut self, range: &Range<usize>) -> bool {
-        if self.watched.iter().any(|watched| covers(watched, range)) {
-            return true;
+    fn is_watched(&self, pages: &Range<usize>) -> bool {
+        let mut at = pages.start;
+        while at < pages.end {
+            match self.watched.range(..=at).next_back() {
+                Some((_, &end))
+                    if end > at && self.monitor.is_watching(&(at..end.min(pages.end))) =>
+                {
+                    at = end
+                }
+                _ => return false,
+            }
         }
+        true
+    }
+
+    fn watch(&mut self, pages: &Range<usize>) -> bool {
         self.refused.retain(|(_, when)| when.elapsed() < RETRY_AFTER);
-        if self.refused.iter().any(|(refused, _)| overlap(refused, range)) {
+        if self.refused.iter().any(|(refused, _)| overlap(refused, pages)) {
             return false;
         }
-        // Watching part of a mapping would split it, and the application's `mremap` of the whole
-        // would then fail. Another thread may change the mappings around the buffer meanwhile,
-        // so only a second look tells how far the watch really extends.
-        let extent = private_extent(range).and_then(|whole| match self.monitor.watch(&whole) {
-            Ok(()) => private_extent(range),
-            Err(_) => Err(whole),
-        });
-        match &extent {
-            Ok(whole) => {
-                self.watched.retain(|watched| !covers(whole, watched));
-                if self.watched.len() >= self.bounds.entries {
-                    self.watched.remove(0);
-                }
-                self.watched.push(whole.clone());
+        let started = self.start_watching(pages);
+        started.map_err(|refused| self.refused.push((refused, Instant::now()))).is_ok()
+    }
+
+    /// Watches whole mappings: watching part of one would split it, and the application's `mremap`
+    /// of the whole would then fail.
+    fn start_watching(&mut self, pages: &Range<usize>) -> Result<(), Range<usize>> {
+        for mapping in private_mappings(pages)? {
+            if !self.monitor.is_watching(&mapping) {
+                remove(&mut self.entries, &mut self.bytes, |key, _| {
+                    overlap(&key.range(), &mapping)
+                });
             }
-            Err(refused) => self.refused.push((refused.clone(), Instant::now())),
+            self.monitor.watch(&mapping).map_err(|_| mapping)?;
         }
-        extent.is_ok()
+        if self.watched.len() >= 2 * self.bounds.entries {
+            self.watched.clear();
+        }
+        // Another thread may have changed the mappings around the buffer meanwhile, so only a
+        // second look tells how far the watch really extends.
+        for mapping in private_mappings(pages)? {
+            cut(&mut self.watched, &mapping);
+            self.watched.insert(mapping.start, mapping.end);
+        }
+        Ok(())
     }
 }
 
@@ -198,6 +223,17 @@ fn remove<R>(
         *bytes -= if gone { key.pinned() } else { 0 };
         !gone
     });
+}
+
+/// Takes `hole` out of a set of ranges that do not overlap.
+fn cut(ranges: &mut BTreeMap<usize, usize>, hole: &Range<usize>) {
+    while let Some((&start, &end)) = ranges.range(..hole.end).next_back()
+        && end > hole.start
+    {
+        ranges.remove(&start);
+        let remnants = [(start, hole.start), (hole.end, end)];
+        ranges.extend(remnants.into_iter().filter(|(start, end)| start < end));
+    }
 }
 
 fn covers(outer: &Range<usize>, inner: &Range<usize>) -> bool {

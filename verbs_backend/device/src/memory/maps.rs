@@ -4,28 +4,31 @@ use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
 
+/// The mappings, or else a range that is not worth asking about again soon.
+type Found = Result<Vec<Range<usize>>, Range<usize>>;
+
 /// The whole mappings under `range`, if they leave no hole and are all private and anonymous.
 /// Any other kind can get new pages from outside this process, by truncation for instance.
-/// Otherwise the error is a range that is not worth asking about again soon.
-pub(super) fn private_extent(range: &Range<usize>) -> Result<Range<usize>, Range<usize>> {
+pub(super) fn private_mappings(range: &Range<usize>) -> Found {
     let maps = File::open("/proc/self/maps").map_err(|_| 0..usize::MAX)?;
-    extent_in(BufReader::new(maps), range)
+    search(BufReader::new(maps), range)
 }
 
-fn extent_in(maps: impl BufRead, range: &Range<usize>) -> Result<Range<usize>, Range<usize>> {
-    let mut covered = range.start..range.start;
+fn search(maps: impl BufRead, range: &Range<usize>) -> Found {
+    let (mut found, mut reached) = (Vec::new(), range.start);
     for line in maps.split(b'\n').map_while(Result::ok) {
         let Some((mapping, private)) = parse(&String::from_utf8_lossy(&line)) else { break };
-        if mapping.end <= covered.end {
+        if mapping.end <= reached {
             continue;
-        } else if mapping.start > covered.end {
+        } else if mapping.start > reached {
             break;
         } else if !private {
             return Err(mapping);
         }
-        covered = covered.start.min(mapping.start)..mapping.end;
-        if covered.end >= range.end {
-            return Ok(covered);
+        reached = mapping.end;
+        found.push(mapping);
+        if reached >= range.end {
+            return Ok(found);
         }
     }
     Err(range.clone())
@@ -55,11 +58,11 @@ a000-b000 rw-s 00000000 00:01 0      /SYSV00000000 (deleted)
 
     #[test]
     fn only_unbroken_private_anonymous_memory_qualifies() {
-        assert_eq!(extent_in(MAPS, &(0x3000..0x3001)), Ok(0x3000..0x5000));
-        assert_eq!(extent_in(MAPS, &(0x4fff..0x8000)), Ok(0x3000..0x8000));
-        assert_eq!(extent_in(MAPS, &(0x2fff..0x4000)), Err(0x1000..0x3000));
-        assert_eq!(extent_in(MAPS, &(0x7000..0x9001)), Err(0x7000..0x9001));
-        assert_eq!(extent_in(MAPS, &(0x9000..0xa001)), Err(0xa000..0xb000));
-        assert_eq!(extent_in(MAPS, &(0xc000..0xd000)), Err(0xc000..0xd000));
+        assert_eq!(search(MAPS, &(0x3000..0x3001)), Ok(Vec::from_iter(Some(0x3000..0x5000))));
+        assert_eq!(search(MAPS, &(0x4fff..0x8000)), Ok(vec![0x3000..0x5000, 0x5000..0x8000]));
+        assert_eq!(search(MAPS, &(0x2fff..0x4000)), Err(0x1000..0x3000));
+        assert_eq!(search(MAPS, &(0x7000..0x9001)), Err(0x7000..0x9001));
+        assert_eq!(search(MAPS, &(0x9000..0xa001)), Err(0xa000..0xb000));
+        assert_eq!(search(MAPS, &(0xc000..0xd000)), Err(0xc000..0xd000));
     }
 }

@@ -6,6 +6,8 @@ mod monitor;
 mod pool;
 mod region;
 mod registrar;
+#[cfg(test)]
+mod tests;
 
 pub use pool::Pool;
 pub use region::MemoryAccess;

@@ -9,7 +9,7 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicI32};
 use std::sync::{Arc, Barrier, Mutex, MutexGuard, Once, PoisonError};
@@ -29,6 +29,7 @@ const FEATURE_REMOVE: u64 = 1 << 3;
 const FEATURE_UNMAP: u64 = 1 << 6;
 const REQUEST_REGISTER: u32 = 0x00;
 const REQUEST_WRITEPROTECT: u32 = 0x06;
+const REQUEST_CONTINUE: u32 = 0x07;
 const REQUEST_API: u32 = 0x3f;
 const REGISTER_MODE_WP: u64 = 1 << 1;
 const EVENT_REMAP: u8 = 0x14;
@@ -91,8 +92,17 @@ impl Monitor {
     /// The kernel unmaps first and tells us afterwards, and in between another thread can map and
     /// use the same addresses. For just that long it answers this empty request with `EAGAIN`.
     pub fn is_settled(&self) -> bool {
-        let answer = request(self.shared.faults, REQUEST_WRITEPROTECT, [0; 3]);
-        answer.is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL))
+        is_invalid(request(self.shared.faults, REQUEST_WRITEPROTECT, [0; 3]))
+    }
+
+    /// Whether these whole pages lie in one mapping that is watched. `shmat` can replace a mapping
+    /// with no event, and this is how that shows.
+    ///
+    /// The request is for shared memory, so it does nothing here, but the kernel only says so after
+    /// it has found the mapping. Otherwise it says `ENOENT`.
+    pub fn is_watching(&self, range: &Range<usize>) -> bool {
+        let words = [range.start as u64, range.len() as u64, 0, 0];
+        is_invalid(request(self.shared.faults, REQUEST_CONTINUE, words))
     }
 
     pub fn changes(&mut self) -> impl Iterator<Item = Change> {
@@ -148,6 +158,10 @@ impl Shared {
             changes.truncate(1);
         }
     }
+}
+
+fn is_invalid(answer: io::Result<()>) -> bool {
+    answer.is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL))
 }
 
 fn request<const N: usize>(fd: RawFd, number: u32, mut words: [u64; N]) -> io::Result<()> {
@@ -207,7 +221,7 @@ mod descriptor {
         // SAFETY: we never use it to change memory.
         let opened = unsafe { userfaultfd(flags) }.map(IntoRawFd::into_raw_fd);
         if let Ok(fd) = opened {
-            FD.store(fd.as_raw_fd(), Relaxed);
+            FD.store(fd, Relaxed);
         }
         unlock();
         Ok(opened?)
