@@ -1,0 +1,48 @@
+# Each target installs what it needs through ci/setup. To add a step to `make test` or
+# `make test-full`, give it a target and name that as a prerequisite.
+
+CARGO ?= cargo
+
+# Every file that starts as a shell script does.
+SCRIPTS = $(shell find . \( -name .git -o -name target \) -prune -o -type f -exec \
+	awk '/^.!.*[ \/](ba)?sh|shellcheck shell=/ { print FILENAME } { nextfile }' {} +)
+
+# The jobs poll, so side by side they would only starve each other.
+INTEGRATION = RUST_TEST_THREADS=1 $(CARGO) test --locked --no-fail-fast -p fabtests-integration
+
+.PHONY: build demo lint test test-full test-unit test-integration test-long test-tools
+.NOTPARALLEL:
+
+build:
+	@ci/setup apt-build
+	$(CARGO) build --locked --release
+
+# Intel MPI's Sendrecv benchmark at 260 ranks, through rsmlx.
+demo: build
+	@ci/demo
+
+# All of CI.
+test: lint test-unit test-integration
+
+# That, and the tests that take minutes each.
+test-full: test test-long
+
+lint:
+	@ci/setup apt
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+	shellcheck --external-sources $(SCRIPTS)
+
+test-tools:
+	@ci/setup apt impi intel-openmp mpich ompi mvapich libfabric-2.6 fabtests mpi4py lab
+
+test-unit:
+	@ci/setup apt
+	$(CARGO) test --locked --no-fail-fast --workspace --exclude fabtests-integration
+
+test-integration: build test-tools
+	$(INTEGRATION)
+
+test-long: build test-tools
+	$(CARGO) test --locked --no-fail-fast --workspace --exclude fabtests-integration -- --ignored
+	$(INTEGRATION) -- --ignored

@@ -1,0 +1,75 @@
+//! The unmodified fabtests programs, on shared memory and across two Soft-RoCE hosts.
+
+use fabtests_integration::fabtests::{Case, cases};
+use fabtests_integration::{Job, Outcome, lab};
+
+/// Asserts that every case passed, and returns the outcomes of those that have peers.
+fn with_peers<'a>(cases: &[Case], outcomes: &'a [Outcome]) -> Vec<&'a Outcome> {
+    assert_eq!(outcomes.len(), 69, "fabtests 2.1 has 69 cases for an RDM provider");
+    Outcome::assert_all_passed(outcomes);
+    cases.iter().zip(outcomes).filter(|(case, _)| case.has_peers).map(|(_, it)| it).collect()
+}
+
+#[test]
+fn every_rdm_case_passes_on_shared_memory() {
+    let cases = cases();
+    let run = |case: &Case| Job::fabtest(case.command).time_limit(60).run();
+    let outcomes: Vec<_> = cases.iter().map(run).collect();
+    for outcome in with_peers(&cases, &outcomes) {
+        outcome.assert_counted("shm_sent");
+    }
+}
+
+#[test]
+fn ubertest_passes_for_every_capability() {
+    Job::fabtest("fi_ubertest").time_limit(300).run().assert_passed().assert_counted("shm_sent");
+}
+
+/// Its clients exit in mid-transfer and its server never closes, so nobody reports counters.
+#[test]
+fn a_server_outlives_clients_that_vanish() {
+    Job::fabtest("fi_rdm_stress").run().assert_passed();
+}
+
+#[test]
+fn pingpong_finds_its_peer_and_checks_its_data() {
+    Job::fabtest("fi_pingpong -e rdm -c").run().assert_passed().assert_counted("shm_sent");
+}
+
+/// Runs every case in the lab: those with peers between the hosts, and the rest on host1.
+fn across_two_hosts(name: &str, with_peers_on: Option<&str>, alone_on: &str) -> Vec<Outcome> {
+    let job = |case: &Case| {
+        let job = Job::fabtest(case.command).time_limit(600);
+        match if case.has_peers { with_peers_on } else { Some(alone_on) } {
+            Some(transports) => job.env("FI_RSMLX_TRANSPORTS", transports),
+            None => job,
+        }
+    };
+    lab::run(name, &cases().iter().map(job).collect::<Vec<_>>())
+}
+
+#[test]
+#[ignore = "69 cases under emulation take many minutes"]
+fn every_rdm_case_passes_across_two_hosts() {
+    let outcomes = across_two_hosts("fabtests-default", None, "ud,rc");
+    for outcome in with_peers(&cases(), &outcomes) {
+        outcome.assert_counted("ud_sent");
+    }
+    assert!(outcomes.iter().any(|it| it.stats().sum("rc_sent") > Some(0)), "no case used RC");
+}
+
+#[test]
+#[ignore = "69 cases under emulation take many minutes"]
+fn every_rdm_case_passes_across_two_hosts_on_ud_alone() {
+    let outcomes = across_two_hosts("fabtests-ud", Some("ud"), "ud");
+    for outcome in with_peers(&cases(), &outcomes) {
+        outcome.assert_counted("ud_sent").assert_zero("rc_sent").assert_zero("shm_sent");
+    }
+}
+
+#[test]
+#[ignore = "boots the lab for one case"]
+fn pingpong_finds_its_peer_on_another_host() {
+    let outcomes = lab::run_passing("pingpong", &[Job::fabtest("fi_pingpong -e rdm -c")]);
+    outcomes[0].assert_counted("ud_sent").assert_zero("shm_sent");
+}
