@@ -4,13 +4,15 @@
  * which changes every figure up to fourfold. So a sample is short, and the two ranks time a bare
  * cache line between themselves just before and just after it. Rank 0 prints
  *
- *     sample FIGURE SIZE SECONDS_PER_OPERATION LINE_BEFORE LINE_AFTER
+ *     sample FIGURE SIZE SECONDS_PER_OPERATION LINE_BEFORE LINE_AFTER SHARE_WAITED
  *
- * and leaves the judging to the driver. Ranks on two hosts share no line, and print 0 for it.
+ * and leaves the judging to the driver. Ranks on two hosts share no line, and print 0 for it. The
+ * last figure is the share of the sample for which another program had a rank's core.
  */
 #pragma once
 #include "common.h"
 
+#include <fcntl.h>
 #include <mpi.h>
 #include <stdatomic.h>
 #include <sys/shm.h>
@@ -84,24 +86,42 @@ static double line_seconds(void)
     return bursts[LINE_BURSTS / 2];
 }
 
-/* Takes one sample, and returns how long it lasted on rank 0. */
+/* How long this thread has been ready to run without a core; 0 if the kernel does not say. */
+static double seconds_waited(void)
+{
+    static int file;
+    char text[96] = {0};
+    double nanoseconds = 0;
+    file = file ?: open("/proc/thread-self/schedstat", O_RDONLY);
+    if (pread(file, text, sizeof text - 1, 0) > 0)
+        sscanf(text, "%*f %lf", &nanoseconds);
+    return nanoseconds * 1e-9;
+}
+
+/* Takes one sample. Returns how long it lasted on rank 0, or 0 if that was mostly waiting. */
 static double sample(const struct figure *figure, size_t size, long repeats, bool print)
 {
     if (figure->prepare)
         figure->prepare(size);
     /* The line is timed outside MPI, where a transfer that needs this rank's help would stall. */
     MPI_Barrier(MPI_COMM_WORLD);
-    double before = line_seconds(), start = now();
+    double waited = -seconds_waited(), before = line_seconds(), start = now();
     double seconds = figure->run(size, repeats);
     double lasted = now() - start;
     MPI_Barrier(MPI_COMM_WORLD);
+    waited += seconds_waited();
     double after = line_seconds();
     if (figure->check)
         figure->check(size, repeats);
-    if (print && rank == 0)
-        printf("sample %s %zu %.5g %.4g %.4g\n", figure->name, size, seconds, before, after);
-    MPI_Bcast(&lasted, 1, MPI_DOUBLE, 0, MPI_COMM_WORLD);
-    return lasted;
+
+    double both[] = {rank == 0 ? lasted : 0, waited};
+    MPI_Allreduce(MPI_IN_PLACE, both, 2, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+    double share = both[1] / both[0];
+    /* A much shorter one than intended is mostly start-up, and only corrects the next. */
+    if (print && rank == 0 && lasted > SAMPLE_SECONDS / 10)
+        printf("sample %s %zu %.5g %.4g %.4g %.3f\n", figure->name, size, seconds, before, after,
+               share);
+    return share > 0.5 ? 0 : both[0];
 }
 
 static void start_pair(int *argc, char ***argv)
@@ -136,13 +156,21 @@ static void run_cases(int argc, char **argv, const struct figure *figures, size_
         while (strcmp(job->figure->name, name))
             REQUIRE(++job->figure < figures + known, "there is no figure named %s", name);
         /* Finding the length of a sample is also the warm-up. */
-        while (sample(job->figure, job->size, job->repeats, false) < SAMPLE_SECONDS / 4)
-            job->repeats *= 4;
+        for (int disturbed = 0; disturbed < 3;) {
+            double lasted = sample(job->figure, job->size, job->repeats, false);
+            if (lasted >= SAMPLE_SECONDS / 4)
+                break;
+            if (lasted)
+                job->repeats *= 4;
+            else
+                disturbed++;
+        }
     }
     for (int pass = 0; pass < passes; pass++)
         for (struct job *job = jobs; job < jobs + count; job++) {
             double lasted = sample(job->figure, job->size, job->repeats, true);
-            job->repeats = 1 + job->repeats * SAMPLE_SECONDS / lasted;
+            if (lasted)
+                job->repeats = 1 + job->repeats * SAMPLE_SECONDS / lasted;
         }
 }
 

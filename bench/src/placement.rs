@@ -16,6 +16,10 @@ use crate::report::median;
 const SPREAD: f64 = 1.4;
 /// A group with less than this share of the line times is noise.
 const RAREST_SHARE: f64 = 0.02;
+/// A sample is dropped if other programs had the ranks' cores for more than this share of it.
+const MOST_WAITED: f64 = 0.05;
+/// Two hardware threads of one core pass a line faster than this.
+const SIBLING_SECONDS: f64 = 0.04e-6;
 /// Cores that share a cache pass a line faster than this.
 const NEAR_SECONDS: f64 = 0.15e-6;
 /// A median of fewer samples is not given.
@@ -27,12 +31,14 @@ pub struct Sample {
     size: usize,
     seconds: f64,
     lines: [f64; 2],
+    waited: f64,
 }
 
 impl Sample {
     /// Reads a line that a program printed, with the name of its stack in place of `sample`.
     pub fn parse(line: &str) -> Option<Self> {
-        let [stack, figure, size, seconds, before, after] = line.split(' ').collect::<Vec<_>>()[..]
+        let [stack, figure, size, seconds, before, after, waited] =
+            line.split(' ').collect::<Vec<_>>()[..]
         else {
             return None;
         };
@@ -42,6 +48,7 @@ impl Sample {
             size: size.parse().ok()?,
             seconds: seconds.parse().ok()?,
             lines: [before.parse().ok()?, after.parse().ok()?],
+            waited: waited.parse().ok()?,
         })
     }
 }
@@ -55,8 +62,12 @@ pub struct Placement {
 impl Placement {
     pub fn name(&self) -> String {
         let Some(line) = self.line else { return "Two hosts".into() };
-        let distance = if line < NEAR_SECONDS { "Near" } else { "Far" };
-        format!("{distance} cores (bare line {:.3} us)", line * 1e6)
+        let distance = match line {
+            ..SIBLING_SECONDS => "Threads of one core",
+            SIBLING_SECONDS..NEAR_SECONDS => "Near cores",
+            _ => "Far cores",
+        };
+        format!("{distance} (bare line {:.3} us)", line * 1e6)
     }
 
     pub fn samples(&self) -> usize {
@@ -98,7 +109,8 @@ impl Results {
             cases.insert(case);
             let held =
                 |&centre: &f64| sample.lines.iter().all(|&line| within(line, centre, SPREAD));
-            if let Some(at) = centres.iter().position(held) {
+            if let Some(at) = centres.iter().position(held).filter(|_| sample.waited <= MOST_WAITED)
+            {
                 placements[at].cases.entry(case).or_default().push(sample.seconds);
             }
         }
@@ -123,10 +135,15 @@ impl Results {
         sizes
     }
 
+    /// Whether `placement` has medians for too few of the cases to be worth showing.
+    pub fn is_rare(&self, placement: &Placement) -> bool {
+        4 * self.starved(placement) > 3 * self.cases.len()
+    }
+
     /// How many of the cases that ran have no median in `placement`.
     pub fn starved(&self, placement: &Placement) -> usize {
-        let compared = self.cases.iter().filter(|case| case.0 != Figure::Memcpy);
-        compared
+        self.cases
+            .iter()
             .filter(|&&(figure, size, stack)| placement.seconds(stack, figure, size).is_none())
             .count()
     }
@@ -164,12 +181,13 @@ mod tests {
     }
 
     #[test]
-    fn a_sample_counts_only_where_its_placement_held() {
+    fn a_sample_counts_only_where_its_placement_held_and_it_kept_its_cores() {
         let results = group(&[
-            ("shm echo 8 1 7.5e-8 8e-8", 3),
-            ("shm echo 8 4 3.1e-7 3e-7", 3),
-            ("shm echo 8 99 7.5e-8 3.1e-7", 5),
-            ("shm echo 8 99 3e-7 8e-8", 5),
+            ("shm echo 8 1 7.5e-8 8e-8 0", 3),
+            ("shm echo 8 4 3.1e-7 3e-7 0", 3),
+            ("shm echo 8 99 7.5e-8 3.1e-7 0", 5),
+            ("shm echo 8 99 3e-7 8e-8 0", 5),
+            ("shm echo 8 99 3e-7 3e-7 0.4", 5),
         ]);
         let medians = results.placements.iter().map(|p| p.seconds(Stack::Shm, Figure::Echo, 8));
         assert_eq!(medians.collect::<Vec<_>>(), [Some(1.0), Some(4.0)]);
@@ -177,14 +195,14 @@ mod tests {
 
     #[test]
     fn too_few_samples_give_no_median_and_are_counted() {
-        let results = group(&[("shm echo 8 1 8e-8 8e-8", 3), ("ucx echo 8 1 8e-8 8e-8", 2)]);
+        let results = group(&[("shm echo 8 1 8e-8 8e-8 0", 3), ("ucx echo 8 1 8e-8 8e-8 0", 2)]);
         assert_eq!(results.placements[0].seconds(Stack::Ucx, Figure::Echo, 8), None);
         assert_eq!(results.starved(&results.placements[0]), 1);
     }
 
     #[test]
     fn two_hosts_are_one_placement() {
-        let results = group(&[("rxm echo 8 1 0 0", 3)]);
+        let results = group(&[("rxm echo 8 1 0 0 0", 3)]);
         assert_eq!(
             results.placements.iter().map(Placement::name).collect::<Vec<_>>(),
             ["Two hosts"]

@@ -117,7 +117,7 @@ impl Panel {
 
 pub fn draw(results: &Results) -> Option<String> {
     let (mut body, mut height) = (String::new(), LEGEND_HEIGHT);
-    for placement in &results.placements {
+    for placement in results.placements.iter().filter(|placement| !results.is_rare(placement)) {
         let panels =
             [false, true].map(|bandwidth| Panel::new(results, placement, bandwidth).draw());
         for (left, panel) in [55.0, 55.0 + WIDTH / 2.0].iter().zip(panels.iter().flatten()) {

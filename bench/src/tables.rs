@@ -66,7 +66,7 @@ pub fn write(results: &Results) -> Report {
     let mut report = Report::new("Two ranks");
     let kept: usize = results.placements.iter().map(Placement::samples).sum();
     report.paragraph(&format!(
-        "Medians. The placement of the cores held through {kept} of {} samples. \
+        "Medians. The ranks kept their cores, in one placement, through {kept} of {} samples. \
          A ratio to another stack is how many times better rsmlx is.",
         results.taken
     ));
@@ -80,6 +80,10 @@ pub fn write(results: &Results) -> Report {
         };
         let section = Section { results, placement, baseline, rivals };
         report.heading(&placement.name());
+        if results.is_rare(placement) {
+            report.paragraph(&format!("**Too few samples to report**: {}.", placement.samples()));
+            continue;
+        }
         let mut note = format!("{} samples.", placement.samples());
         if let starved @ 1.. = results.starved(placement) {
             note += &format!(
@@ -237,8 +241,9 @@ mod tests {
 
     fn latency_row(stacks: &[(&str, f64, usize)]) -> String {
         let samples = stacks.iter().flat_map(|&(stack, us, copies)| {
-            (0..copies)
-                .map(move |_| Sample::parse(&format!("{stack} echo 8 {us}e-6 8e-8 8e-8")).unwrap())
+            (0..copies).map(move |_| {
+                Sample::parse(&format!("{stack} echo 8 {us}e-6 8e-8 8e-8 0")).unwrap()
+            })
         });
         let report = write(&Results::group(&samples.collect::<Vec<_>>())).to_string();
         report.lines().find(|line| line.starts_with("| 8 B latency")).unwrap().to_owned()
