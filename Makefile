@@ -46,3 +46,19 @@ test-integration: build test-tools
 test-long: build test-tools
 	$(CARGO) test --locked --no-fail-fast --workspace --exclude fabtests-integration -- --ignored
 	$(INTEGRATION) -- --ignored
+
+# docs/performance.md has the method. ARGS=--help lists the options.
+BENCH = $(CARGO) run --locked --quiet -p rsmlx-bench --
+.PHONY: bench bench-scale bench-verbs
+
+bench: build
+	@ci/setup apt impi mpich ompi
+	@$(BENCH) pair $(ARGS)
+
+bench-scale: build
+	@ci/setup apt impi ompi
+	@$(BENCH) scale $(ARGS)
+
+bench-verbs: build
+	@ci/setup apt mpich lab
+	@$(BENCH) verbs $(ARGS)
