@@ -1,0 +1,55 @@
+//! Reading a peer's memory with `process_vm_readv`.
+//!
+//! A process id proves nothing: it may be another namespace's, or reused. So every read ends by
+//! fetching the peer's cookie, a copy of its endpoint id in private memory. The peer wipes it when
+//! it closes, so a right cookie also shows that the buffer was still lent to us.
+
+use std::io;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
+
+use transport::Buffer;
+
+use crate::segment::Segment;
+
+/// One call moves less than 2 GiB.
+const STEP: usize = 1 << 30;
+
+pub struct Cookie(Box<AtomicU64>);
+
+impl Cookie {
+    pub fn new(endpoint: u64) -> Self {
+        Self(Box::new(AtomicU64::new(endpoint)))
+    }
+
+    pub fn address(&self) -> u64 {
+        self.0.as_ptr().expose_provenance() as u64
+    }
+
+    pub fn wipe(&self) {
+        self.0.store(0, Relaxed);
+        fence(SeqCst);
+    }
+}
+
+/// Fills `into` from `address` in the process that owns `peer`, whose id is `endpoint`.
+pub fn read(peer: &Segment, endpoint: u64, address: u64, into: Buffer) -> io::Result<()> {
+    let iovec = |base: u64, len| libc::iovec { iov_base: base as _, iov_len: len };
+    let cookie_at = peer.header().cookie.load(Relaxed);
+    for offset in (0..into.len()).step_by(STEP) {
+        let part = into.part(offset, STEP);
+        let mut cookie = 0u64;
+        let local = [iovec(part.address() as u64, part.len()), iovec(&raw mut cookie as u64, 8)];
+        let remote = [iovec(address.wrapping_add(offset as u64), part.len()), iovec(cookie_at, 8)];
+        // SAFETY: the kernel writes only `part`, which was lent to receive data, and `cookie`.
+        let read =
+            unsafe { libc::process_vm_readv(peer.pid, local.as_ptr(), 2, remote.as_ptr(), 2, 0) };
+        if read < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        if cookie != endpoint {
+            return Err(io::Error::other("the memory read is not the peer's"));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,174 @@
+//! Taking records out of our own segment, in the order in which each sender wrote them.
+//!
+//! A ring record whose turn has not come waits for the inbox to catch up. An inbox record whose
+//! turn has not come follows records that its sender's ring must already show.
+
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use transport::{Fault, Peer, Sink};
+use zerocopy::FromBytes;
+
+use crate::envelope::{Content, Envelope};
+use crate::life;
+use crate::link::Links;
+use crate::ring::{Consumer, Memory, Word};
+use crate::segment::{Inbox, RINGS, Ring, Segment};
+
+/// The lines taken from one lane in one poll: enough to stream, few enough to be fair.
+const RING_BATCH: u64 = 64;
+pub const INBOX_BATCH: u64 = Inbox::LINES / 2;
+
+#[derive(Default)]
+pub struct Inbound {
+    inbox: Consumer,
+    rings: [Consumer; RINGS],
+    senders: [Peer; RINGS],
+    /// A bit for each ring that has a sender. Only those are polled.
+    active: u32,
+    pub malformed: u64,
+}
+
+impl Inbound {
+    #[inline(always)]
+    pub fn poll_rings(
+        &mut self,
+        segment: &Segment,
+        links: &mut Links,
+        sink: &mut impl Sink,
+    ) -> bool {
+        let mut any = false;
+        for index in bits(self.active) {
+            if self.rings[usize::from(index)].peek(segment.ring(index)).is_some() {
+                any |= self.drain_ring(index, RING_BATCH, segment, links, sink);
+            }
+        }
+        any
+    }
+
+    #[inline(always)]
+    pub fn inbox_has_more(&self, segment: &Segment) -> bool {
+        self.inbox.peek(segment.inbox()).is_some()
+    }
+
+    pub fn has_more(&self, segment: &Segment) -> bool {
+        self.inbox_has_more(segment)
+            || bits(self.active).any(|i| self.rings[usize::from(i)].peek(segment.ring(i)).is_some())
+    }
+
+    #[inline(never)]
+    fn drain_ring(
+        &mut self,
+        index: u8,
+        lines: u64,
+        segment: &Segment,
+        links: &mut Links,
+        sink: &mut impl Sink,
+    ) -> bool {
+        let (ring, peer) = (segment.ring(index), self.senders[usize::from(index)]);
+        let (consumer, link) = (&mut self.rings[usize::from(index)], &mut links[peer]);
+        let start = consumer.position();
+        while consumer.position() - start < lines
+            && let Some(record) = consumer.peek(ring)
+            && record.sequence == link.received
+        {
+            link.received = link.received.wrapping_add(1);
+            if record.len == 0 {
+                consumer.take(ring, record, |_| ());
+                link.ring_in = None;
+                self.free_ring(index, segment);
+                return true;
+            }
+            consumer.take(ring, record, |frame| sink.frame(peer, frame));
+        }
+        consumer.release(ring);
+        consumer.position() != start
+    }
+
+    /// Takes all that `peer` has left in its ring.
+    pub fn catch_up(
+        &mut self,
+        peer: Peer,
+        segment: &Segment,
+        links: &mut Links,
+        sink: &mut impl Sink,
+    ) {
+        if let Some(index) = links[peer].ring_in {
+            self.drain_ring(index, Ring::LINES, segment, links, sink);
+        }
+    }
+
+    pub fn free_ring(&mut self, index: u8, segment: &Segment) {
+        self.active &= !(1 << index);
+        self.rings[usize::from(index)].release(segment.ring(index));
+        // Release: pairs with the Acquire of the next claim, which then reads the head.
+        segment.ring(index).store(Word::Holder, 0, Release);
+    }
+
+    /// Frees the rings whose senders died between claiming them and saying so. The inbox must have
+    /// been drained since the claims were made, or one of them might still be announced.
+    pub fn free_abandoned_rings(&mut self, segment: &Segment) {
+        for index in bits(!self.active & ((1 << RINGS) - 1)) {
+            let holder = segment.ring(index).load(Word::Holder, Relaxed);
+            if holder != 0 && !life::is_alive(holder) && !self.inbox_has_more(segment) {
+                self.free_ring(index, segment);
+            }
+        }
+    }
+
+    /// Takes up to `lines` from the inbox, and calls `gone` for each sender that says goodbye.
+    #[inline(never)]
+    pub fn drain_inbox(
+        &mut self,
+        lines: u64,
+        segment: &Segment,
+        links: &mut Links,
+        sink: &mut impl Sink,
+        mut gone: impl FnMut(Peer, Fault),
+    ) {
+        let (inbox, mut consumer) = (segment.inbox(), self.inbox);
+        let start = consumer.position();
+        while consumer.position() - start < lines
+            && let Some(record) = consumer.peek(inbox)
+        {
+            consumer.take(inbox, record, |bytes| {
+                let Ok((envelope, frame)) = Envelope::read_from_prefix(bytes) else {
+                    return self.malformed += 1;
+                };
+                let who = envelope.sender();
+                let peer = links.find(who).unwrap_or_else(|| links.add(who, envelope.segment));
+                if record.sequence != links[peer].received {
+                    self.catch_up(peer, segment, links, sink);
+                }
+                let link = &mut links[peer];
+                link.received = record.sequence.wrapping_add(1);
+                if !std::mem::replace(&mut link.introduced, true) {
+                    sink.met(peer, who);
+                }
+                match envelope.content() {
+                    Some(Content::Frame) => sink.frame(peer, frame),
+                    Some(Content::Goodbye) => gone(peer, Fault::Closed),
+                    Some(Content::Claimed(index))
+                        if link.ring_in.is_none() && self.active & 1 << index == 0 =>
+                    {
+                        link.ring_in = Some(index);
+                        self.senders[usize::from(index)] = peer;
+                        self.active |= 1 << index;
+                    }
+                    _ => self.malformed += 1,
+                }
+            });
+            // At once, so that the sender fills this space while we copy the next record out.
+            consumer.release(inbox);
+        }
+        self.inbox = consumer;
+    }
+}
+
+#[inline(always)]
+fn bits(mut set: u32) -> impl Iterator<Item = u8> {
+    std::iter::from_fn(move || {
+        let lowest = (set != 0).then(|| set.trailing_zeros() as u8);
+        set &= set.wrapping_sub(1);
+        lowest
+    })
+}

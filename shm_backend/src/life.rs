@@ -1,0 +1,42 @@
+//! Proof that a process lives.
+//!
+//! The proof is a tiny segment that only its owner attaches, so the kernel removes it when that
+//! process dies and not before. It needs no process id, thread or timer: it works across process
+//! namespaces, and a stopped process keeps it.
+
+use std::io;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use transport::fork::PerProcess;
+
+use crate::sysv::{self, Mapping};
+
+/// Odd enough that a stranger's segment under a reused id does not pass for ours.
+const LEN: usize = 77;
+
+/// This process's proof, which all its contexts share.
+pub struct Life(Mapping);
+
+impl Life {
+    pub fn get() -> io::Result<Arc<Self>> {
+        static LIFE: PerProcess<Mutex<Weak<Life>>> = PerProcess::new();
+        let mut current = LIFE.get().lock();
+        if let Some(life) = current.upgrade() {
+            return Ok(life);
+        }
+        let life = Arc::new(Self(Mapping::create(LEN)?));
+        *current = Arc::downgrade(&life);
+        Ok(life)
+    }
+
+    /// What to give to [`is_alive`]; never 0.
+    pub fn name(&self) -> u64 {
+        self.0.id as u64 + 1
+    }
+}
+
+pub fn is_alive(name: u64) -> bool {
+    let id = sysv::Id::try_from(name.wrapping_sub(1));
+    id.ok().and_then(sysv::status).is_some_and(|status| status.len == LEN)
+}

@@ -1,0 +1,146 @@
+//! What a context knows of each local peer, from its first message until it is lost.
+
+use std::collections::VecDeque;
+use std::ops::{Index, IndexMut};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+use transport::{Fault, Identity, Peer, Token};
+
+use crate::ring::Producer;
+use crate::segment::Segment;
+use crate::{life, sysv};
+
+pub struct Link {
+    pub who: Identity,
+    segment_id: sysv::Id,
+    /// Attached once there is something to send or to ask.
+    pub segment: Option<Arc<Segment>>,
+    /// The sequence numbers of the next record out and in.
+    pub sent: u16,
+    pub received: u16,
+    /// The ring that we hold in the peer's segment.
+    pub ring_out: Option<(u8, Producer)>,
+    /// The ring that the peer holds in ours.
+    pub ring_in: Option<u8>,
+    /// Short frames that went to the inbox for want of a ring.
+    pub heat: u8,
+    /// `sent` at the last tick, to tell whether `ring_out` is idle.
+    pub sent_at_tick: u16,
+    /// Frames whose processing the engine wants to hear of, oldest first.
+    pub awaited: VecDeque<Awaited>,
+    /// The engine has been told who this is.
+    pub introduced: bool,
+    pub cma_failed: bool,
+    /// Since when attaching has failed for lack of resources.
+    starved_since: Option<Instant>,
+}
+
+pub struct Awaited {
+    /// The ring that the frame is in, or `None` for the inbox.
+    pub ring: Option<u8>,
+    pub end: u64,
+    pub token: Token,
+}
+
+impl Link {
+    /// The peer's segment, or `None` while a shortage of mappings may yet pass.
+    pub fn reach(&mut self) -> Result<Option<&Arc<Segment>>, Fault> {
+        if self.segment.is_none() {
+            match Segment::attach(self.segment_id, self.who) {
+                Ok(segment) => self.segment = Some(segment),
+                Err(Fault::Exhausted) => {
+                    if self.starved_since.get_or_insert_with(Instant::now).elapsed().as_secs() > 0 {
+                        self.starved_since = None;
+                        log::error!(
+                            "cannot map the shared memory of peer {}: raise vm.max_map_count or \
+                             `ulimit -v`",
+                            self.who
+                        );
+                        return Err(Fault::Exhausted);
+                    }
+                }
+                Err(cause) => return Err(cause),
+            }
+        }
+        Ok(self.segment.as_ref())
+    }
+
+    /// Asks the kernel whether the peer is still there.
+    pub fn check(&mut self) -> Result<(), Fault> {
+        let Some(segment) = self.reach()? else { return Ok(()) };
+        // In this order, so that a peer that closes and then exits is not said to have died.
+        let alive = life::is_alive(segment.header().life.load(Relaxed));
+        match (segment.header().is_closed(), alive) {
+            (true, _) => Err(Fault::Closed),
+            (false, false) => Err(Fault::Died),
+            (false, true) => Ok(()),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Links {
+    slots: Slab<Link>,
+    by_identity: FxHashMap<Identity, Peer>,
+}
+
+impl Links {
+    #[inline]
+    pub fn find(&self, who: Identity) -> Option<Peer> {
+        self.by_identity.get(&who).copied()
+    }
+
+    #[cold]
+    pub fn add(&mut self, who: Identity, segment_id: sysv::Id) -> Peer {
+        let peer = Peer(self.slots.insert(Link {
+            who,
+            segment_id,
+            segment: None,
+            sent: 0,
+            received: 0,
+            ring_out: None,
+            ring_in: None,
+            heat: 0,
+            sent_at_tick: 0,
+            awaited: VecDeque::new(),
+            introduced: false,
+            cma_failed: false,
+            starved_since: None,
+        }) as u32);
+        self.by_identity.insert(who, peer);
+        peer
+    }
+
+    pub fn remove(&mut self, peer: Peer) {
+        self.by_identity.remove(&self.slots.remove(peer.index()).who);
+    }
+
+    pub fn contains(&self, peer: Peer) -> bool {
+        self.slots.contains(peer.index())
+    }
+
+    /// Every handle is below this.
+    pub fn bound(&self) -> u32 {
+        self.slots.capacity() as u32
+    }
+}
+
+impl Index<Peer> for Links {
+    type Output = Link;
+
+    #[inline(always)]
+    fn index(&self, peer: Peer) -> &Link {
+        &self.slots[peer.index()]
+    }
+}
+
+impl IndexMut<Peer> for Links {
+    #[inline(always)]
+    fn index_mut(&mut self, peer: Peer) -> &mut Link {
+        &mut self.slots[peer.index()]
+    }
+}

@@ -1,0 +1,177 @@
+//! Putting records into a peer's segment.
+//!
+//! A short frame goes into our private ring there, if we hold one and it has room. Everything else
+//! goes into the inbox. One sequence counts both, which lets the receiver restore the order.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use transport::{Again, Fault, Notify, Path, Peer, Sent, Sink, crowd};
+use zerocopy::IntoBytes;
+
+use crate::envelope::{Content, Envelope};
+use crate::link::Awaited;
+use crate::ring::{Memory, Producer, Turn, Word};
+use crate::segment::{Inbox, RINGS, Ring};
+use crate::{Shm, life};
+
+/// Short frames to one peer after which we look for a free ring there.
+const BUSY: u8 = 16;
+
+/// Tries for the inbox before giving up for now. A holder that is running needs far less.
+const TURN_SPINS: u32 = 256;
+
+impl Shm {
+    #[inline(always)]
+    pub(crate) fn send_frame(
+        &mut self,
+        to: Peer,
+        head: &[u8],
+        body: &[u8],
+        notify: Notify,
+    ) -> Result<Sent, Again> {
+        let (ring, end) = match self.push_to_ring(to, head, body) {
+            Some((ring, end)) => (Some(ring), end),
+            None => (None, self.send_by_inbox(to, head, body)?),
+        };
+        let Notify::Processed(token) = notify else {
+            return Ok(Sent { path: Path::Shm, pending: false });
+        };
+        let awaited = &mut self.links[to].awaited;
+        if awaited.is_empty() {
+            self.awaiting.push(to);
+        }
+        awaited.push_back(Awaited { ring, end, token });
+        self.nap = crate::SHORTEST_NAP;
+        Ok(Sent { path: Path::Shm, pending: true })
+    }
+
+    #[inline(always)]
+    fn push_to_ring(&mut self, to: Peer, head: &[u8], body: &[u8]) -> Option<(u8, u64)> {
+        let link = &mut self.links[to];
+        let (segment, (ring, producer)) = (link.segment.as_ref()?, link.ring_out.as_mut()?);
+        if head.len() + body.len() > Ring::LONGEST || segment.header().is_closed() {
+            return None;
+        }
+        let end = producer.push(segment.ring(*ring), link.sent, [&[], head, body])?;
+        link.sent = link.sent.wrapping_add(1);
+        segment.header().wake();
+        Some((*ring, end))
+    }
+
+    #[inline(never)]
+    fn send_by_inbox(&mut self, to: Peer, head: &[u8], body: &[u8]) -> Result<u64, Again> {
+        let Some(end) = self.push_to_inbox(to, Content::Frame, head, body) else {
+            self.blocked_on = Some(to);
+            return Err(Again);
+        };
+        self.nap = crate::SHORTEST_NAP;
+        let link = &mut self.links[to];
+        if link.ring_out.is_none() && head.len() + body.len() <= Ring::LONGEST {
+            link.heat += 1;
+            if link.heat == BUSY {
+                link.heat = 0;
+                self.claim_ring(to);
+            }
+        }
+        Ok(end)
+    }
+
+    pub(crate) fn push_to_inbox(
+        &mut self,
+        to: Peer,
+        content: Content,
+        head: &[u8],
+        body: &[u8],
+    ) -> Option<u64> {
+        let envelope = Envelope::new(self.who, self.segment.id(), content);
+        let link = &mut self.links[to];
+        let sequence = link.sent;
+        let segment = match link.reach() {
+            Ok(Some(segment)) if segment.header().is_closed() => Err(Fault::Closed),
+            reached => reached,
+        };
+        let segment = segment.map_err(|cause| self.doomed.entry(to).or_insert(cause)).ok()??;
+        let mut turn = take_turn(segment.inbox(), self.life.name())?;
+        let end =
+            turn.producer.push(segment.inbox(), sequence, [envelope.as_bytes(), head, body])?;
+        drop(turn);
+        segment.header().wake();
+        link.sent = sequence.wrapping_add(1);
+        Some(end)
+    }
+
+    #[cold]
+    fn claim_ring(&mut self, to: Peer) {
+        let Some(segment) = self.links[to].segment.clone() else { return };
+        let claim = |&index: &u8| {
+            let ring = segment.ring(index);
+            ring.load(Word::Holder, Relaxed) == 0
+                && ring.exchange_holder(0, self.life.name()).is_ok()
+        };
+        let Some(index) = (0..RINGS as u8).find(claim) else { return };
+        if self.push_to_inbox(to, Content::Claimed(index), &[], &[]).is_none() {
+            return segment.ring(index).store(Word::Holder, 0, Release);
+        }
+        self.links[to].ring_out = Some((index, Producer::resume(segment.ring(index))));
+        self.holding.push(to);
+        self.stats.rings_claimed += 1;
+    }
+
+    /// Gives back each ring that has carried nothing since the last call, for a busier sender.
+    pub(crate) fn return_idle_rings(&mut self) {
+        let mut holding = std::mem::take(&mut self.holding);
+        holding.retain(|&peer| {
+            let link = &mut self.links[peer];
+            let idle = std::mem::replace(&mut link.sent_at_tick, link.sent) == link.sent;
+            if idle && link.awaited.is_empty() && self.push_to_ring(peer, &[], &[]).is_some() {
+                self.links[peer].ring_out = None;
+            }
+            self.links[peer].ring_out.is_some()
+        });
+        self.holding = holding;
+    }
+
+    /// Reports the frames that receivers have moved past. They do nothing to tell us, so the news
+    /// can be neither blocked nor forgotten.
+    #[inline(never)]
+    pub(crate) fn report_processed(&mut self, sink: &mut impl Sink) -> bool {
+        let mut any = false;
+        self.awaiting.retain(|&peer| {
+            let link = &mut self.links[peer];
+            let Some(segment) = &link.segment else { return false };
+            let head = |ring| match ring {
+                Some(index) => segment.ring(index).load(Word::Head, Acquire),
+                None => segment.inbox().load(Word::Head, Acquire),
+            };
+            while let Some(frame) = link.awaited.pop_front_if(|frame| head(frame.ring) >= frame.end)
+            {
+                sink.done(frame.token);
+                any = true;
+            }
+            !link.awaited.is_empty()
+        });
+        any
+    }
+}
+
+#[inline(always)]
+fn take_turn(inbox: Inbox<'_>, me: u64) -> Option<Turn<Inbox<'_>>> {
+    Turn::take(inbox, me).ok().or_else(|| wait_for_turn(inbox, me))
+}
+
+#[cold]
+fn wait_for_turn(inbox: Inbox<'_>, me: u64) -> Option<Turn<Inbox<'_>>> {
+    for _ in 0..if crowd::is_crowded() { TURN_SPINS / 8 } else { TURN_SPINS } {
+        std::hint::spin_loop();
+        if inbox.load(Word::Holder, Relaxed) == 0
+            && let Ok(turn) = Turn::take(inbox, me)
+        {
+            return Some(turn);
+        }
+    }
+    match Turn::take(inbox, me) {
+        Ok(turn) => Some(turn),
+        Err(holder) if life::is_alive(holder) => None,
+        Err(dead) => Turn::inherit(inbox, dead, me).ok(),
+    }
+}

@@ -1,0 +1,216 @@
+//! A queue of variable-length records in shared memory, for one consumer.
+//!
+//! A record starts on a cache line, with one word that holds its length and a stamp made from its
+//! position. Storing that word publishes it, so a small record costs one line and no atomic
+//! read-modify-write. Positions count lines and never wrap. A record is never split: one that
+//! starts near the end runs on into slack behind it.
+//!
+//! A private ring has one [`Producer`]. The inbox is the same ring with its producer's state kept
+//! in shared memory, behind a [`Turn`] that names its holder. Nothing is visible before the
+//! final store, so a producer that dies leaves nothing for the consumer to skip.
+
+#[cfg(test)]
+mod tests;
+
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
+
+pub const LINE: usize = 64;
+const HEADER: usize = 8;
+
+/// The lines that a record of `len` bytes takes.
+pub const fn lines(len: usize) -> u64 {
+    (HEADER + len).div_ceil(LINE) as u64
+}
+
+/// The words of a ring that more than one process touches.
+#[derive(Clone, Copy)]
+pub enum Word {
+    /// The position up to which the consumer has finished. It has a line to itself.
+    Head,
+    /// Who may produce: 0, or the holder's name.
+    Holder,
+    /// The two fields of the inbox's [`Producer`].
+    Tail,
+    SeenHead,
+    /// The first word of the line at a position.
+    Line(u64),
+}
+
+/// Where a ring lives: a segment, or loom's model of one.
+pub trait Memory: Copy {
+    /// A power of two.
+    const LINES: u64;
+    /// The longest record, for which there is slack.
+    const LONGEST: usize;
+
+    fn load(self, word: Word, order: Ordering) -> u64;
+    fn store(self, word: Word, value: u64, order: Ordering);
+    /// Changes [`Word::Holder`] with Acquire ordering, or returns what it held instead.
+    fn exchange_holder(self, from: u64, to: u64) -> Result<u64, u64>;
+    /// Copies `bytes` to `offset` bytes past the start of the line at `position`.
+    fn write(self, position: u64, offset: usize, bytes: &[u8]);
+    fn read<R>(self, position: u64, offset: usize, len: usize, f: impl FnOnce(&[u8]) -> R) -> R;
+}
+
+/// What the first word of a record says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Record {
+    /// Orders one sender's records across its ring and the inbox.
+    pub sequence: u16,
+    pub len: usize,
+}
+
+impl Record {
+    /// Odd, so that fresh memory publishes nothing.
+    #[inline(always)]
+    fn stamp(position: u64) -> u32 {
+        (position as u32) << 1 | 1
+    }
+
+    #[inline(always)]
+    fn encode(self, position: u64) -> u64 {
+        u64::from(Self::stamp(position)) | u64::from(self.sequence) << 32 | (self.len as u64) << 48
+    }
+
+    #[inline(always)]
+    fn decode(word: u64, position: u64) -> Option<Self> {
+        (word as u32 == Self::stamp(position))
+            .then_some(Self { sequence: (word >> 32) as u16, len: (word >> 48) as usize })
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Producer {
+    tail: u64,
+    seen_head: u64,
+}
+
+impl Producer {
+    /// Takes over a ring that its consumer has emptied.
+    pub fn resume(memory: impl Memory) -> Self {
+        let head = memory.load(Word::Head, Acquire);
+        Self { tail: head, seen_head: head }
+    }
+
+    /// Publishes the parts as one record, and returns the position of its end.
+    #[inline(always)]
+    pub fn push<M: Memory>(
+        &mut self,
+        memory: M,
+        sequence: u16,
+        [prefix, head, body]: [&[u8]; 3],
+    ) -> Option<u64> {
+        let len = prefix.len() + head.len() + body.len();
+        assert!(len <= M::LONGEST);
+        let (start, end) = (self.tail, self.tail.wrapping_add(lines(len)));
+        if end.wrapping_sub(self.seen_head) > M::LINES {
+            // Acquire: pairs with the Release in `Consumer::release`.
+            self.seen_head = memory.load(Word::Head, Acquire);
+            if end.wrapping_sub(self.seen_head) > M::LINES {
+                return None;
+            }
+        }
+        // The consumer looks there next, and an earlier lap's payload could pass for a header.
+        // Clearing it only then leaves the line in the consumer's cache.
+        if Record::decode(memory.load(Word::Line(end), Relaxed), end).is_some() {
+            memory.store(Word::Line(end), 0, Relaxed);
+        }
+        // The consumer spins on the first line, so that is written last and in one go.
+        let at = HEADER + prefix.len() + head.len();
+        let near = if at + body.len() <= LINE {
+            body
+        } else {
+            let (near, far) = body.split_at(LINE.saturating_sub(at));
+            memory.write(start, at + near.len(), far);
+            near
+        };
+        memory.write(start, at, near);
+        memory.write(start, HEADER, prefix);
+        memory.write(start, HEADER + prefix.len(), head);
+        // Release: pairs with the Acquire in `Consumer::peek`.
+        memory.store(Word::Line(start), Record { sequence, len }.encode(start), Release);
+        self.tail = end;
+        Some(end)
+    }
+}
+
+/// The right to produce into a ring that has many senders.
+pub struct Turn<M: Memory> {
+    memory: M,
+    pub producer: Producer,
+}
+
+impl<M: Memory> Turn<M> {
+    /// Takes the turn in the name of `me`, which is not 0, or returns the name of its holder.
+    #[inline(always)]
+    pub fn take(memory: M, me: u64) -> Result<Self, u64> {
+        Self::take_from(memory, 0, me)
+    }
+
+    /// Takes the turn from a holder that is proven dead.
+    pub fn inherit(memory: M, dead: u64, me: u64) -> Result<Self, u64> {
+        let mut turn = Self::take_from(memory, dead, me)?;
+        // It may have published a record and not lived to say so.
+        let tail = turn.producer.tail;
+        if let Some(record) = Record::decode(memory.load(Word::Line(tail), Acquire), tail) {
+            turn.producer.tail = tail.wrapping_add(lines(record.len));
+        }
+        Ok(turn)
+    }
+
+    #[inline(always)]
+    fn take_from(memory: M, holder: u64, me: u64) -> Result<Self, u64> {
+        // Acquire: pairs with the Release in `drop`.
+        memory.exchange_holder(holder, me)?;
+        let [tail, seen_head] = [Word::Tail, Word::SeenHead].map(|word| memory.load(word, Relaxed));
+        Ok(Self { memory, producer: Producer { tail, seen_head } })
+    }
+}
+
+impl<M: Memory> Drop for Turn<M> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.memory.store(Word::SeenHead, self.producer.seen_head, Relaxed);
+        self.memory.store(Word::Tail, self.producer.tail, Relaxed);
+        self.memory.store(Word::Holder, 0, Release);
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Consumer {
+    head: u64,
+}
+
+impl Consumer {
+    /// The next record, if it has been published.
+    #[inline(always)]
+    pub fn peek(&self, memory: impl Memory) -> Option<Record> {
+        Record::decode(memory.load(Word::Line(self.head), Acquire), self.head)
+    }
+
+    /// Lends the bytes of the record that [`peek`](Self::peek) found, and moves past it. A length
+    /// that no producer of ours writes is cut short, so that it stays within the ring.
+    #[inline(always)]
+    pub fn take<M: Memory, R>(
+        &mut self,
+        memory: M,
+        record: Record,
+        f: impl FnOnce(&[u8]) -> R,
+    ) -> R {
+        let len = record.len.min(M::LONGEST);
+        let start = self.head;
+        self.head = start.wrapping_add(lines(len));
+        memory.read(start, HEADER, len, f)
+    }
+
+    /// Gives the space of every taken record back. Producers read this only when the ring looks
+    /// full or they await a delivery, so the store usually stays in this core's cache.
+    #[inline(always)]
+    pub fn release(&self, memory: impl Memory) {
+        memory.store(Word::Head, self.head, Release);
+    }
+
+    pub fn position(&self) -> u64 {
+        self.head
+    }
+}
