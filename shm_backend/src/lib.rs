@@ -160,7 +160,7 @@ impl Transport for Shm {
     }
 
     #[inline(always)]
-    fn send<H: IntoBytes + Immutable>(
+    fn send<H: IntoBytes + Immutable + ?Sized>(
         &mut self,
         to: Peer,
         head: &H,

@@ -151,7 +151,7 @@ pub trait Transport {
     fn limits(&self, peer: Peer) -> Limits;
 
     /// Sends `head` and then `body` as one frame, of 1 to [`MAX_FRAME`] bytes.
-    fn send<H: IntoBytes + Immutable>(
+    fn send<H: IntoBytes + Immutable + ?Sized>(
         &mut self,
         to: Peer,
         head: &H,

@@ -72,7 +72,7 @@ impl<L: Transport, N: Transport> Transport for Mux<L, N> {
     }
 
     #[inline(always)]
-    fn send<H: IntoBytes + Immutable>(
+    fn send<H: IntoBytes + Immutable + ?Sized>(
         &mut self,
         to: Peer,
         head: &H,

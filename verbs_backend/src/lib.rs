@@ -28,7 +28,7 @@ impl Transport for Verbs {
     fn limits(&self, _: Peer) -> Limits {
         match *self {}
     }
-    fn send<H: IntoBytes + Immutable>(
+    fn send<H: IntoBytes + Immutable + ?Sized>(
         &mut self,
         _: Peer,
         _: &H,

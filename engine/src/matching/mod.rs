@@ -1,0 +1,242 @@
+//! Pairing messages with receives: the oldest that fits, always.
+//!
+//! Both queues are plain lists while matches are found near the head. The first search that goes
+//! deeper builds a hash index, which lasts until the queue empties. MPIs set ignore bits even on
+//! exact receives, so the index is by [`Class`] of pattern, and wildcards hash like anything else.
+
+mod chains;
+mod list;
+#[cfg(test)]
+mod tests;
+
+use rustc_hash::FxHashMap;
+
+use chains::Chains;
+pub use list::Key;
+use list::List;
+
+/// How far a search walks before it turns to an index.
+const SHALLOW: usize = 8;
+
+/// How many classes of pattern the unexpected queue keeps an index for.
+const INDEXES: usize = 4;
+
+/// What a message says about itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Label {
+    /// The sender's endpoint id.
+    pub source: u64,
+    pub tag: u64,
+}
+
+/// What a receive asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pattern {
+    /// An endpoint id, or 0 for any.
+    pub source: u64,
+    pub tag: u64,
+    pub ignore: u64,
+}
+
+impl Pattern {
+    #[inline(always)]
+    pub fn accepts(&self, label: Label) -> bool {
+        (self.tag ^ label.tag) & !self.ignore == 0
+            && (self.source == 0 || self.source == label.source)
+    }
+
+    fn class(&self) -> Class {
+        Class { ignore: self.ignore, directed: self.source != 0 }
+    }
+
+    fn hash(&self) -> u32 {
+        self.class().hash(Label { source: self.source, tag: self.tag })
+    }
+}
+
+/// The patterns that look at the same bits of a label.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Class {
+    ignore: u64,
+    directed: bool,
+}
+
+impl Class {
+    /// Equal for a pattern of this class and each label that it accepts.
+    fn hash(self, label: Label) -> u32 {
+        let mix = |value: u64| {
+            let product = u128::from(value) * 0x9e37_79b9_7f4a_7c15;
+            product as u64 ^ (product >> 64) as u64
+        };
+        let source = if self.directed { label.source } else { 0 };
+        let mixed = mix(mix(source ^ self.ignore) ^ (label.tag & !self.ignore));
+        (mixed ^ mixed >> 32) as u32
+    }
+}
+
+/// Receives that wait for a message.
+pub struct Posted<T> {
+    list: List<Posting<T>>,
+    postings: u64,
+    chains: Chains,
+    /// How many receives of each class are in `chains`; empty while there is no index.
+    classes: FxHashMap<Class, u32>,
+}
+
+struct Posting<T> {
+    pattern: Pattern,
+    order: u64,
+    value: T,
+}
+
+impl<T> Default for Posted<T> {
+    fn default() -> Self {
+        let (list, chains, classes) = Default::default();
+        Self { list, postings: 0, chains, classes }
+    }
+}
+
+impl<T> Posted<T> {
+    #[inline(always)]
+    pub fn push(&mut self, pattern: Pattern, value: T) {
+        self.postings += 1;
+        let key = self.list.push(Posting { pattern, order: self.postings, value });
+        if !self.classes.is_empty() {
+            self.index(key);
+        }
+    }
+
+    #[inline(always)]
+    pub fn find(&mut self, label: Label) -> Option<Key> {
+        match self.list.front()? {
+            (key, first) if first.pattern.accepts(label) => Some(key),
+            _ => self.search(label),
+        }
+    }
+
+    #[inline(never)]
+    fn search(&mut self, label: Label) -> Option<Key> {
+        if self.classes.is_empty() {
+            let near = self.list.iter().take(SHALLOW).find(|(_, p)| p.pattern.accepts(label));
+            if near.is_some() || self.list.len() <= SHALLOW {
+                return near.map(|(key, _)| key);
+            }
+            let mut next = self.list.front().map(|(key, _)| key);
+            while let Some(key) = next {
+                self.index(key);
+                next = self.list.after(key);
+            }
+        }
+        let oldest_of = |class: &Class| {
+            self.chains.iter(class.hash(label)).find(|&key| self.list[key].pattern.accepts(label))
+        };
+        self.classes.keys().filter_map(oldest_of).min_by_key(|&key| self.list[key].order)
+    }
+
+    #[inline(never)]
+    fn index(&mut self, key: Key) {
+        let pattern = self.list[key].pattern;
+        self.chains.push(pattern.hash(), key);
+        *self.classes.entry(pattern.class()).or_default() += 1;
+    }
+
+    #[inline(never)]
+    fn unindex(&mut self, key: Key) {
+        let pattern = self.list[key].pattern;
+        self.chains.remove(pattern.hash(), key);
+        match self.classes.get_mut(&pattern.class()) {
+            Some(count) if *count > 1 => *count -= 1,
+            _ => _ = self.classes.remove(&pattern.class()),
+        }
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, key: Key) -> &mut T {
+        &mut self.list[key].value
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, key: Key) -> T {
+        if !self.classes.is_empty() {
+            self.unindex(key);
+        }
+        self.list.remove(key).value
+    }
+
+    /// Oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = (Key, &Pattern, &T)> {
+        self.list.iter().map(|(key, posting)| (key, &posting.pattern, &posting.value))
+    }
+}
+
+/// Messages that wait for a receive.
+pub struct Unexpected<T> {
+    list: List<(Label, T)>,
+    /// The most recently used is last.
+    indexes: Vec<(Class, Chains)>,
+}
+
+impl<T> Default for Unexpected<T> {
+    fn default() -> Self {
+        Self { list: List::default(), indexes: Vec::new() }
+    }
+}
+
+impl<T> Unexpected<T> {
+    pub fn push(&mut self, label: Label, value: T) {
+        let key = self.list.push((label, value));
+        for (class, chains) in &mut self.indexes {
+            chains.push(class.hash(label), key);
+        }
+    }
+
+    #[inline(always)]
+    pub fn find(&mut self, pattern: &Pattern) -> Option<Key> {
+        match self.list.front()? {
+            (key, (label, _)) if pattern.accepts(*label) => Some(key),
+            _ => self.search(pattern),
+        }
+    }
+
+    #[inline(never)]
+    fn search(&mut self, pattern: &Pattern) -> Option<Key> {
+        let class = pattern.class();
+        match self.indexes.iter().position(|(indexed, _)| *indexed == class) {
+            Some(at) => self.indexes[at..].rotate_left(1),
+            None => {
+                let near = self.list.iter().take(SHALLOW).find(|(_, m)| pattern.accepts(m.0));
+                if near.is_some() || self.list.len() <= SHALLOW {
+                    return near.map(|(key, _)| key);
+                }
+                if self.indexes.len() == INDEXES {
+                    self.indexes.remove(0);
+                }
+                let mut chains = Chains::with_capacity(self.list.len());
+                self.list.iter().for_each(|(key, (label, _))| chains.push(class.hash(*label), key));
+                self.indexes.push((class, chains));
+            }
+        }
+        let (_, chains) = self.indexes.last()?;
+        chains.iter(pattern.hash()).find(|&key| pattern.accepts(self.list[key].0))
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.list.len() == 0
+    }
+
+    pub fn get(&self, key: Key) -> &(Label, T) {
+        &self.list[key]
+    }
+
+    pub fn remove(&mut self, key: Key) -> (Label, T) {
+        let (label, value) = self.list.remove(key);
+        if self.is_empty() {
+            self.indexes.clear();
+        }
+        for (class, chains) in &mut self.indexes {
+            chains.remove(class.hash(label), key);
+        }
+        (label, value)
+    }
+}

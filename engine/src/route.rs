@@ -1,0 +1,181 @@
+//! From an index of the address vector to a peer of the transport, worked out on first use.
+
+use std::net::SocketAddr;
+
+use rustc_hash::FxHashMap;
+use transport::{Address, Fault, Identity, Notify, Peer, Transport};
+use zerocopy::IntoBytes;
+
+use crate::context::Core;
+use crate::wire::Frame;
+use crate::{Context, Error};
+
+/// The context number in the address of a scalable endpoint. That context only says where the
+/// others are, since one address has no room for them all.
+pub const DIRECTORY: u16 = u16::MAX;
+
+/// Past this many, causes are forgotten, and the transport has to find them out again.
+const DEPARTED_LIMIT: usize = 1 << 12;
+
+#[derive(Clone, Copy, Default)]
+struct Route {
+    /// 0 if unknown.
+    endpoint: u64,
+    peer: Option<Peer>,
+}
+
+#[derive(Default)]
+pub(crate) struct Routes {
+    by_index: Vec<Route>,
+    /// For destinations that name a receive context other than the first.
+    scalable: FxHashMap<u64, Peer>,
+    /// The address vector's epoch when these were worked out.
+    epoch: u32,
+    /// Peers that stay lost until the application removes an address or they speak again.
+    departed: FxHashMap<Identity, Fault>,
+    /// The answers of directories; `None` while the question is out.
+    located: FxHashMap<Identity, Option<Result<Address, Error>>>,
+    pub alias: Option<(SocketAddr, Address)>,
+    pub directory: Vec<Address>,
+}
+
+impl Routes {
+    pub fn forget(&mut self) {
+        self.by_index.clear();
+        self.scalable.clear();
+    }
+
+    pub fn depart(&mut self, who: Identity, cause: Fault) {
+        self.forget();
+        if self.departed.len() >= DEPARTED_LIMIT {
+            self.departed.clear();
+        }
+        self.departed.insert(who, cause);
+        if who.context == DIRECTORY {
+            self.located.retain(|context, _| context.endpoint != who.endpoint);
+        }
+    }
+
+    pub fn welcome(&mut self, who: Identity) {
+        self.departed.remove(&who);
+    }
+
+    pub fn cause_of_loss(&self, who: Identity) -> Option<Fault> {
+        self.departed.get(&who).copied()
+    }
+
+    pub fn locate(&mut self, who: Identity, answer: &[u8]) {
+        if let Some(asked) = self.located.get_mut(&who) {
+            *asked = Some(Address::parse(answer).map_err(|_| Error::UnknownAddress));
+        }
+    }
+
+    fn entry(&mut self, index: usize) -> Result<&mut Route, Error> {
+        if let Some(missing) = (index + 1).checked_sub(self.by_index.len()) {
+            self.by_index.try_reserve(missing).map_err(|_| Error::NoMemory)?;
+            self.by_index.resize(index + 1, Route::default());
+        }
+        Ok(&mut self.by_index[index])
+    }
+}
+
+impl Core {
+    #[inline(always)]
+    fn cached_route(&self, destination: u64) -> Option<&Route> {
+        self.routes
+            .by_index
+            .get(destination as usize)
+            .filter(|_| self.routes.epoch == self.av.epoch())
+    }
+
+    fn refresh_routes(&mut self) {
+        let epoch = self.av.epoch();
+        if std::mem::replace(&mut self.routes.epoch, epoch) != epoch {
+            self.routes.forget();
+            self.routes.departed.clear();
+        }
+    }
+
+    /// The endpoint id that messages from `source` carry. It connects to nothing.
+    #[inline(always)]
+    pub fn endpoint_of(&mut self, source: u64) -> Result<u64, Error> {
+        match self.cached_route(source) {
+            Some(route) if route.endpoint != 0 => Ok(route.endpoint),
+            _ => self.look_up_endpoint(source),
+        }
+    }
+
+    #[cold]
+    fn look_up_endpoint(&mut self, source: u64) -> Result<u64, Error> {
+        self.refresh_routes();
+        let endpoint = self.av.address(source)?.identity().endpoint;
+        self.routes.entry(self.av.split(source).0)?.endpoint = endpoint;
+        Ok(endpoint)
+    }
+}
+
+impl<T: Transport> Context<T> {
+    #[inline(always)]
+    pub(crate) fn route(&mut self, destination: u64) -> Result<Peer, Error> {
+        match self.core.cached_route(destination) {
+            Some(&Route { peer: Some(peer), .. }) => Ok(peer),
+            _ => self.find_route(destination),
+        }
+    }
+
+    #[cold]
+    fn find_route(&mut self, destination: u64) -> Result<Peer, Error> {
+        self.core.refresh_routes();
+        if let Some(&peer) = self.core.routes.scalable.get(&destination) {
+            return Ok(peer);
+        }
+        let (index, context) = self.core.av.split(destination);
+        let mut address = self.core.av.address(destination)?;
+        if address.identity().context == DIRECTORY {
+            address = self.ask_directory(&address, context)?;
+        } else if context != 0 {
+            return Err(Error::UnknownAddress);
+        }
+        let peer = self.connect(&address)?;
+        if let Some((socket, name)) = self.core.routes.alias
+            && !self.core.links[peer].aliased
+        {
+            self.emit(peer, &Frame::Alias(socket), name.as_bytes(), Notify::No)?;
+            self.core.links[peer].aliased = true;
+        }
+        match context {
+            0 => self.core.routes.entry(index)?.peer = Some(peer),
+            _ => _ = self.core.routes.scalable.insert(destination, peer),
+        }
+        Ok(peer)
+    }
+
+    pub(crate) fn connect(&mut self, address: &Address) -> Result<Peer, Fault> {
+        let who = address.identity();
+        if let Some(cause) = self.core.routes.cause_of_loss(who) {
+            return Err(cause);
+        }
+        let peer = self.transport.connect(address).inspect_err(|&cause| {
+            log::error!(
+                "{} cannot reach {address}: {cause}; `rsmlx doctor` on both hosts says more",
+                self.core.address
+            );
+            self.core.routes.depart(who, cause);
+        })?;
+        self.core.links.introduce(peer, who);
+        Ok(peer)
+    }
+
+    fn ask_directory(&mut self, directory: &Address, context: u16) -> Result<Address, Error> {
+        let wanted = Identity { context, ..directory.identity() };
+        if let Some(&Some(answer)) = self.core.routes.located.get(&wanted) {
+            return answer;
+        }
+        let peer = self.connect(directory)?;
+        if !self.core.routes.located.contains_key(&wanted) {
+            self.emit(peer, &Frame::Locate(context), &[], Notify::No)?;
+            self.core.routes.located.insert(wanted, None);
+        }
+        Err(Error::Again)
+    }
+}

@@ -1,0 +1,177 @@
+//! Messages that fit one frame and find the way clear: no state, unless a completion has to wait.
+
+use transport::{Again, Buffer, MAX_FRAME, Notify, Peer, Sent, Token, Transport};
+
+use crate::completion::wake;
+use crate::context::Waiter;
+use crate::wire::{Envelope, Frame};
+use crate::{Action, Context, Error, Flags, MAX_INJECT, Request, total_len};
+
+/// So short that it goes whole on every path and to a throttling peer, without asking.
+const SHORT: usize = 256;
+
+const _: () = assert!(MAX_INJECT + transport::MAX_HEAD <= MAX_FRAME);
+
+/// A whole message whose completion waits for the transport.
+pub(crate) struct Receipt {
+    pub peer: Peer,
+    pub context: usize,
+    pub flags: Flags,
+}
+
+impl From<Again> for Error {
+    fn from(_: Again) -> Self {
+        Self::Again
+    }
+}
+
+impl<T: Transport> Context<T> {
+    /// Sends a message. `flags` holds [`Flags::SEND`] and the message's space.
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        to: u64,
+        buffers: &[Buffer],
+        tag: u64,
+        data: u64,
+        flags: Flags,
+        context: usize,
+    ) -> Result<(), Error> {
+        let peer = self.route(to)?;
+        if let [body] = buffers
+            && self.core.links[peer].is_clear(flags)
+            && self.goes_whole(peer, body.len(), flags)
+            && self
+                .send_whole(peer, Envelope::new(flags, tag, data), body.bytes(), flags, context)
+                .is_ok()
+        {
+            return Ok(());
+        }
+        self.send_otherwise(to, buffers, tag, data, flags, context)
+    }
+
+    #[inline(never)]
+    fn send_otherwise(
+        &mut self,
+        to: u64,
+        buffers: &[Buffer],
+        tag: u64,
+        data: u64,
+        flags: Flags,
+        context: usize,
+    ) -> Result<(), Error> {
+        let peer = self.route(to)?;
+        if buffers.len() != 1
+            && self.core.links[peer].is_clear(flags)
+            && self.goes_whole(peer, total_len(buffers), flags)
+        {
+            let envelope = Envelope::new(flags, tag, data);
+            let send = |this: &mut Self, body: &[u8]| {
+                this.send_whole(peer, envelope, body, flags, context)
+            };
+            if self.gathered([buffers, &[]], send).is_ok() {
+                return Ok(());
+            }
+        }
+        self.submit(Request {
+            to,
+            local: buffers.into(),
+            action: Action::Send { tag },
+            data,
+            flags,
+            context,
+        })
+    }
+
+    #[inline(always)]
+    pub(crate) fn goes_whole(&self, peer: Peer, len: usize, flags: Flags) -> bool {
+        len <= SHORT
+            || flags.contains(Flags::INJECT) && len <= MAX_INJECT
+            || len <= self.transport.limits(peer).chunk && !self.core.links[peer].throttled
+    }
+
+    #[inline(always)]
+    pub(crate) fn send_whole(
+        &mut self,
+        peer: Peer,
+        envelope: Envelope,
+        body: &[u8],
+        flags: Flags,
+        context: usize,
+    ) -> Result<(), Again> {
+        let heard = self.core.reporter.hears_of_send(flags);
+        let notify = match heard {
+            true => level(flags, Waiter::Receipt(self.core.receipts.next_id()).into()),
+            false => Notify::No,
+        };
+        let [first, tag] = envelope.whole();
+        let sent = match envelope.data {
+            None => self.transport.send(peer, &[first, tag], body, notify),
+            Some(data) => self.transport.send(peer, &[first, tag, data.into()], body, notify),
+        }?;
+        self.core.stats.sent[sent.path as usize] += 1;
+        if sent.pending {
+            self.core.receipts.insert(Receipt { peer, context, flags });
+            wake(&mut self.core.sleeper);
+        } else if heard {
+            self.core.reporter.transmitted(context, flags);
+        }
+        Ok(())
+    }
+
+    /// Sends any frame but the most common.
+    #[inline(always)]
+    pub(crate) fn emit(
+        &mut self,
+        peer: Peer,
+        frame: &Frame,
+        body: &[u8],
+        notify: Notify,
+    ) -> Result<Sent, Again> {
+        self.emit_encoded(peer, frame.encode().bytes(), body, notify)
+    }
+
+    #[inline(never)]
+    fn emit_encoded(
+        &mut self,
+        peer: Peer,
+        head: &[u8],
+        body: &[u8],
+        notify: Notify,
+    ) -> Result<Sent, Again> {
+        self.transport.send(peer, head, body, notify)
+    }
+
+    /// Calls `then` with the buffers' bytes in one piece.
+    #[inline(always)]
+    pub(crate) fn gathered<R>(
+        &mut self,
+        buffers: [&[Buffer]; 2],
+        then: impl FnOnce(&mut Self, &[u8]) -> R,
+    ) -> R {
+        let mut scratch = std::mem::take(&mut self.core.scratch);
+        let bytes = if let [[only], []] = buffers {
+            only.bytes()
+        } else {
+            scratch.clear();
+            buffers.into_iter().flatten().for_each(|buffer| scratch.extend(buffer.bytes()));
+            &scratch
+        };
+        let result = then(self, bytes);
+        self.core.scratch = scratch;
+        result
+    }
+}
+
+/// What the last frame of a message must ask for, to meet its completion level.
+#[inline(always)]
+pub(crate) fn level(flags: Flags, token: Token) -> Notify {
+    if flags.contains(Flags::DELIVERY_COMPLETE) {
+        Notify::Processed(token)
+    } else if flags & (Flags::INJECT_COMPLETE | Flags::TRANSMIT_COMPLETE) == Flags::INJECT_COMPLETE
+    {
+        Notify::No
+    } else {
+        Notify::Arrived(token)
+    }
+}

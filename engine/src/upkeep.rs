@@ -1,0 +1,190 @@
+//! The work that depends on time: stalled senders, silent peers and lost ones.
+//!
+//! The clock is read once in many polls, so none of this costs the small-message path anything.
+
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashSet;
+use transport::{Fault, Peer, Transport};
+
+use crate::context::Core;
+use crate::link::Answer;
+use crate::{Context, Error};
+
+const POLLS_PER_LOOK: u32 = 256;
+/// A stream that stands still for this long has a sender that is not polling.
+const STALL: Duration = Duration::from_micros(200);
+const TICK: Duration = Duration::from_millis(100);
+const WATCH: Duration = Duration::from_millis(500);
+
+pub(crate) struct Upkeep {
+    polls_left: u32,
+    last_stall_check: Instant,
+    last_tick: Instant,
+    last_watch: Instant,
+    /// What we were waiting for at the last watch. Only a wait that spans two is looked into, so
+    /// that busy peers get no probes.
+    waited_for: FxHashSet<Awaited>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Awaited {
+    Peer(Peer),
+    /// The source of a directed receive, which we may never have been in touch with.
+    Source {
+        endpoint: u64,
+        index: u64,
+    },
+}
+
+impl Upkeep {
+    pub fn new() -> Self {
+        let now = Instant::now();
+        Self {
+            polls_left: POLLS_PER_LOOK,
+            last_stall_check: now,
+            last_tick: now,
+            last_watch: now,
+            waited_for: FxHashSet::default(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_due(&mut self) -> bool {
+        self.polls_left -= 1;
+        self.polls_left == 0
+    }
+
+    pub fn make_due(&mut self) {
+        self.polls_left = 1;
+    }
+}
+
+/// Whether `period` has passed since `last`, which then starts again.
+fn elapsed(last: &mut Instant, period: Duration, now: Instant) -> bool {
+    let due = now.duration_since(*last) >= period;
+    if due {
+        *last = now;
+    }
+    due
+}
+
+impl<T: Transport> Context<T> {
+    /// `busy` says whether the poll before found anything. True if anything moved.
+    #[cold]
+    pub(crate) fn keep_up(&mut self, busy: bool) -> bool {
+        self.upkeep.polls_left = POLLS_PER_LOOK;
+        let now = Instant::now();
+        if !self.core.pulled.is_empty() && elapsed(&mut self.upkeep.last_stall_check, STALL, now) {
+            self.rescue_stalled(busy);
+        }
+        if elapsed(&mut self.upkeep.last_tick, TICK, now) {
+            self.transport.tick(now);
+            self.core.lift_throttles();
+            if elapsed(&mut self.upkeep.last_watch, WATCH, now) {
+                self.watch_awaited(busy);
+            }
+        }
+        self.core.links.any_ready() && self.pump()
+    }
+
+    pub(crate) fn longest_sleep(&self) -> Duration {
+        if self.core.pulled.is_empty() { WATCH } else { STALL }
+    }
+
+    fn rescue_stalled(&mut self, busy: bool) {
+        let (mut stalled, mut streaming) = (Vec::new(), Vec::new());
+        self.core.pulled.retain(|&id| {
+            let Some(incoming) = self.core.incoming.get(id) else { return false };
+            match std::mem::replace(&mut incoming.seen_at, incoming.cursor) == incoming.cursor {
+                true => stalled.push((incoming.peer, id)),
+                false => streaming.push(incoming.peer),
+            }
+            !incoming.is_whole()
+        });
+        // A stream also stands still while an earlier one from its sender runs, or while we lag.
+        if !busy {
+            for (_, id) in stalled.into_iter().filter(|(peer, _)| !streaming.contains(peer)) {
+                self.rescue(id);
+            }
+        }
+    }
+
+    fn watch_awaited(&mut self, busy: bool) {
+        let core = &self.core;
+        let peers = (core.receipts.iter().map(|(_, receipt)| receipt.peer))
+            .chain(core.outgoing.iter().map(|(_, outgoing)| outgoing.peer))
+            .chain(core.incoming.iter().map(|(_, incoming)| incoming.peer));
+        let mut awaited: FxHashSet<_> = peers.map(Awaited::Peer).collect();
+        awaited.extend(
+            core.receives
+                .lock()
+                .awaited()
+                .map(|(endpoint, index)| Awaited::Source { endpoint, index }),
+        );
+        let before = std::mem::take(&mut self.upkeep.waited_for);
+        for &long in awaited.intersection(&before) {
+            match long {
+                Awaited::Peer(peer) => self.transport.watch(peer),
+                Awaited::Source { endpoint, index } => self.watch_source(endpoint, index, busy),
+            }
+        }
+        self.upkeep.waited_for = awaited;
+    }
+
+    fn watch_source(&mut self, endpoint: u64, index: u64, busy: bool) {
+        let Ok(address) = self.core.av.address(index) else { return };
+        if address.identity().endpoint != endpoint {
+            return;
+        }
+        match self.connect(&address) {
+            Ok(peer) => self.transport.watch(peer),
+            // While frames are coming in, the last ones of a peer that has gone may be among them.
+            Err(cause) if !busy => self.core.fail_receives_from(endpoint, cause),
+            Err(_) => {}
+        }
+    }
+}
+
+impl Core {
+    fn lift_throttles(&mut self) {
+        if self.receives.lock().kept <= self.config.unexpected_limit / 2 {
+            for peer in std::mem::take(&mut self.throttling) {
+                if std::mem::take(&mut self.links[peer].throttling) {
+                    self.links.answer(peer, Answer::Throttle(false));
+                }
+            }
+        }
+    }
+
+    #[cold]
+    pub fn on_lost(&mut self, peer: Peer, cause: Fault) {
+        let error = Error::Peer(cause);
+        for id in self.receipts.select(|receipt| receipt.peer == peer) {
+            if let Some(receipt) = self.receipts.remove(id) {
+                self.reporter.finished(receipt.context, receipt.flags, Err(error));
+            }
+        }
+        for id in self.outgoing.select(|outgoing| outgoing.peer == peer) {
+            self.finish_outgoing(id, Err(error));
+        }
+        for id in self.incoming.select(|incoming| incoming.peer == peer) {
+            let whole = self.incoming.get(id).is_some_and(|incoming| incoming.is_whole());
+            self.finish_incoming(id, if whole { Ok(()) } else { Err(error) });
+        }
+        let Some(link) = self.links.retire(peer).filter(|link| link.who.endpoint != 0) else {
+            return;
+        };
+        self.stats.peers_lost += u64::from(cause != Fault::Closed);
+        self.routes.depart(link.who, cause);
+        self.fail_receives_from(link.who.endpoint, cause);
+    }
+
+    /// An orderly close fails no receive: MPI lets a program post one and then cancel it.
+    fn fail_receives_from(&mut self, endpoint: u64, cause: Fault) {
+        if cause != Fault::Closed {
+            let withdrawn = self.receives.lock().withdraw_from(endpoint);
+            withdrawn.into_iter().for_each(|receive| self.fail_receive(receive, cause.into()));
+        }
+    }
+}
