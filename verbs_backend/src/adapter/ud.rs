@@ -1,0 +1,207 @@
+//! The UD queue pair. Whatever goes wrong here is, to the protocol, only loss.
+//!
+//! Sends complete in order, so one signalled send frees the places and buffers of all before it.
+//! A signal is asked for well before either runs out.
+
+use std::time::Instant;
+
+use verbs_device::{
+    AddressHandle, Completion, Cq, Pool, Port, QueueSizes, Result, Span, Status, UdQp, Work,
+};
+use zerocopy::IntoBytes;
+
+use super::{SETTLE, Tag, stage};
+use crate::packet::Header;
+use crate::protocol::Full;
+
+pub const RECEIVES: u32 = 384;
+const SENDS: u32 = 128;
+/// The most completions that it can have waiting.
+pub const COMPLETIONS: u32 = RECEIVES + SENDS;
+/// Buffers for packets that do not go inline. It divides the range of the counters below.
+const BUFFERS: u16 = 64;
+const RESTOCK: usize = 32;
+const QKEY: u32 = u32::from_be_bytes(*b"rsml");
+
+/// Sends, and those of them that took a buffer.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Count {
+    sends: u16,
+    buffers: u16,
+}
+
+impl Count {
+    #[inline(always)]
+    fn since(self, earlier: Self) -> Self {
+        let buffers = self.buffers.wrapping_sub(earlier.buffers);
+        Self { sends: self.sends.wrapping_sub(earlier.sends), buffers }
+    }
+}
+
+// Fields drop in order.
+pub struct Ud {
+    qp: UdQp,
+    outbox: Pool,
+    inline: usize,
+    depth: u16,
+    signal_every: u16,
+    posted: Count,
+    signalled: Count,
+    completed: Count,
+    /// Receive buffers that are ours again, and how many of them are worth posting.
+    spent: Vec<u16>,
+    restock: usize,
+    life: u16,
+    /// When the queue pair failed. Soft-RoCE fails it for a send while the link is down.
+    broken: Option<Instant>,
+}
+
+impl Ud {
+    /// `inbox` must outlive it.
+    pub fn new(port: &Port, cq: &Cq, inbox: &Pool) -> Result<Self> {
+        let receives = inbox.slots() as u32;
+        let sizes = QueueSizes { sends: SENDS, receives, spans: 2, inline: 188 };
+        let qp = UdQp::new(port, cq, cq, sizes, QKEY)?;
+        let sizes = qp.sizes();
+        let mut ud = Self {
+            qp,
+            outbox: Pool::new(port, BUFFERS.into(), port.local().address.mtu().bytes())?,
+            inline: sizes.inline as usize,
+            depth: sizes.sends as u16,
+            signal_every: (sizes.sends as u16).div_ceil(4),
+            posted: Count::default(),
+            signalled: Count::default(),
+            completed: Count::default(),
+            spent: (0..receives as u16).collect(),
+            restock: RESTOCK.min(inbox.slots().div_ceil(8)),
+            life: 0,
+            broken: None,
+        };
+        ud.post_receives(inbox).map(|()| ud)
+    }
+
+    pub fn number(&self) -> u32 {
+        self.qp.number()
+    }
+
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        to: &AddressHandle,
+        queue_pair: u32,
+        header: &Header,
+        card: &[u8],
+        body: &[u8],
+    ) -> std::result::Result<(), Full> {
+        if self.broken.is_some() {
+            return Ok(());
+        }
+        let busy = self.posted.since(self.completed);
+        let inline = card.is_empty() && size_of::<Header>() + body.len() <= self.inline;
+        if busy.sends >= self.depth || (!inline && busy.buffers >= BUFFERS) {
+            return Err(Full::Ud);
+        }
+        let mut spans = [Span::unregistered(header.as_bytes()), Span::unregistered(body)];
+        if !inline {
+            let slot = usize::from(self.posted.buffers % BUFFERS);
+            spans[0] = stage(&mut self.outbox, slot, [header.as_bytes(), card, body]);
+            self.posted.buffers = self.posted.buffers.wrapping_add(1);
+        }
+        self.posted.sends = self.posted.sends.wrapping_add(1);
+        let quiet = self.posted.since(self.signalled);
+        let signalled = quiet.sends >= self.signal_every || quiet.buffers >= BUFFERS / 4;
+        if signalled {
+            self.signalled = self.posted;
+        }
+        let Count { sends: count, buffers: index } = self.posted;
+        let id = Tag { kind: Tag::UD_SEND, index, life: self.life, count }.id();
+        let spans = &spans[..if inline && !body.is_empty() { 2 } else { 1 }];
+        // SAFETY: address handles outlive the queue pair, and a staged packet keeps its buffer
+        // until a completion has passed it.
+        let outcome =
+            unsafe { self.qp.send(to, queue_pair, QKEY, Work { id, spans, signalled, inline }) };
+        if let Err(error) = outcome {
+            self.fail(&error);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn sent(&mut self, tag: Tag, status: Status) {
+        if tag.life == self.life {
+            self.completed = Count { sends: tag.count, buffers: tag.index };
+            if !status.is_success() {
+                self.fail(&status);
+            }
+        }
+    }
+
+    /// How much a receive took. Its buffer stays untouched until [`restock`](Self::restock).
+    #[inline(always)]
+    pub fn received(&mut self, tag: Tag, completion: &Completion) -> Option<usize> {
+        if tag.life != self.life {
+            return None;
+        }
+        self.spent.push(tag.index);
+        let len = completion.received();
+        if len.is_none() {
+            self.fail(&completion.status());
+        }
+        len
+    }
+
+    #[inline(always)]
+    pub fn restock(&mut self, inbox: &Pool) {
+        if self.spent.len() >= self.restock
+            && self.broken.is_none()
+            && let Err(error) = self.post_receives(inbox)
+        {
+            self.fail(&error);
+        }
+    }
+
+    #[inline(never)]
+    fn post_receives(&mut self, inbox: &Pool) -> Result<()> {
+        let buffers = self.spent.drain(..).map(|index| {
+            let tag = Tag { kind: Tag::UD_RECEIVE, index, life: self.life, count: 0 };
+            (tag.id(), inbox.span(index.into(), inbox.slot_len()))
+        });
+        // SAFETY: a slot is read only between its completion and its return here.
+        unsafe { self.qp.receive(buffers) }
+    }
+
+    #[cold]
+    fn fail(&mut self, cause: &dyn std::fmt::Display) {
+        if self.broken.is_none() {
+            log::debug!("UD queue pair {} will be restarted: {cause}", self.number());
+            self.broken = Some(Instant::now());
+        }
+    }
+
+    #[inline]
+    pub fn is_broken(&self) -> bool {
+        self.broken.is_some()
+    }
+
+    /// Restarts a failed queue pair under its old number, which is part of our address.
+    pub fn repair(&mut self, now: Instant, inbox: &Pool) {
+        if self.broken.take_if(|since| now >= *since + SETTLE).is_none() {
+            return;
+        }
+        self.life = self.life.wrapping_add(1);
+        (self.signalled, self.completed) = (self.posted, self.posted);
+        self.spent.clear();
+        self.spent.extend(0..inbox.slots() as u16);
+        if let Err(error) = self.qp.resume().and_then(|()| self.post_receives(inbox)) {
+            self.fail(&error);
+        }
+    }
+
+    pub fn signal_every_send(&mut self) {
+        self.signal_every = 1;
+    }
+
+    pub fn is_quiet(&self) -> bool {
+        self.completed == self.signalled || self.is_broken()
+    }
+}

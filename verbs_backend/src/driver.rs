@@ -1,0 +1,111 @@
+//! The protocol, the adapter and the clock, joined. Whoever holds the lock drives it: the
+//! application while it polls, and the helper thread while it does not.
+
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use transport::{Fault, Identity, Peer, Sink, Token, crowd};
+
+use crate::adapter::Adapter;
+use crate::protocol::{Protocol, Time};
+
+/// Polls between looks at the clock, when a poll takes nanoseconds and when it may yield the CPU.
+const POLLS_ALONE: u32 = 64;
+const POLLS_CROWDED: u32 = 4;
+/// How often the adapter is tended while it needs to be.
+const TENDING: Duration = Duration::from_millis(10);
+/// The most batches taken without letting go of the lock.
+const MOST_BATCHES: usize = 16;
+
+pub struct Driver {
+    pub protocol: Protocol,
+    pub adapter: Adapter,
+    /// Whom to wake when there is something to poll.
+    pub sleeper: Option<Waker>,
+    started: Instant,
+    polls_left: u32,
+}
+
+/// The sink of a driver that has none.
+enum Absent {}
+
+impl Sink for Absent {
+    fn met(&mut self, _: Peer, _: Identity) {}
+    fn frame(&mut self, _: Peer, _: &[u8]) {}
+    fn done(&mut self, _: Token) {}
+    fn refused(&mut self, _: Token) {}
+    fn lost(&mut self, _: Peer, _: Fault) {}
+}
+
+impl Driver {
+    pub fn new(protocol: Protocol, adapter: Adapter) -> Self {
+        Self { protocol, adapter, sleeper: None, started: Instant::now(), polls_left: 0 }
+    }
+
+    fn time(&self, now: Instant) -> Time {
+        now.saturating_duration_since(self.started).as_micros() as Time
+    }
+
+    /// The next poll runs the timers.
+    pub fn tick(&mut self, now: Instant) {
+        self.protocol.set_time(self.time(now));
+        self.polls_left = 0;
+    }
+
+    #[inline(always)]
+    pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        let completed = self.adapter.poll(&mut self.protocol, Some(&mut *sink));
+        if self.polls_left == 0 {
+            self.mind_the_time(!completed);
+        }
+        self.polls_left -= 1;
+        let news = self.protocol.has_news();
+        if news {
+            self.protocol.deliver(sink);
+        }
+        self.protocol.flush(&mut self.adapter.queues);
+        completed | news
+    }
+
+    #[inline(never)]
+    fn mind_the_time(&mut self, drained: bool) {
+        self.polls_left = if crowd::is_crowded() { POLLS_CROWDED } else { POLLS_ALONE };
+        if self.protocol.deadline().is_some() || self.adapter.needs_tending() {
+            self.run_timers(Instant::now(), drained);
+        }
+    }
+
+    fn run_timers(&mut self, now: Instant, drained: bool) {
+        if drained {
+            self.adapter.tend(now, &mut self.protocol);
+        }
+        self.protocol.advance(self.time(now), &mut self.adapter.queues);
+    }
+
+    /// Does all that can be done without the application. False if completions are left.
+    pub fn work(&mut self) -> bool {
+        self.protocol.set_time(self.time(Instant::now()));
+        let drained = (0..MOST_BATCHES).any(|_| {
+            let completed = self.adapter.poll(&mut self.protocol, None::<&mut Absent>);
+            self.protocol.flush(&mut self.adapter.queues);
+            !completed
+        });
+        self.run_timers(Instant::now(), drained);
+        self.protocol.flush(&mut self.adapter.queues);
+        drained
+    }
+
+    /// As [`work`](Self::work), and returns how long to sleep on the completion queue's
+    /// descriptor, if there is any limit.
+    pub fn work_before_sleep(&mut self) -> Option<Duration> {
+        self.adapter.cq().take_wakeups();
+        let armed = self.adapter.cq().arm().is_ok();
+        if !self.work() {
+            return Some(Duration::ZERO);
+        }
+        let now = self.time(Instant::now());
+        let timers =
+            self.protocol.deadline().map(|at| Duration::from_micros(at.saturating_sub(now)));
+        timers.into_iter().chain((!armed || self.adapter.needs_tending()).then_some(TENDING)).min()
+    }
+}

@@ -1,0 +1,295 @@
+//! Reliable, ordered frames over packets that may be lost. No I/O and no clock: packets and the
+//! time come in as arguments, and packets leave through a [`Wire`].
+//!
+//! Each direction of a session is one numbered stream of segments, whether UD or RC carries them,
+//! and the sender keeps a frame until the peer's software acknowledges it. So a move between
+//! carriers needs no fence, and an RC connection can be dropped at any instant.
+//!
+//! Work is found through lists of the peers that have some, never by looking at all peers.
+
+mod link;
+mod receive;
+mod send;
+mod session;
+mod store;
+mod timer;
+mod wire;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+use transport::{Fault, Identity, Limits, MAX_FRAME, MAX_HEAD, Peer, Sink, Token};
+use zerocopy::FromZeros;
+
+pub use wire::{Full, LinkId, Route, Wire};
+
+use crate::packet::{Body, Card, Header, Location, Session, VERSION, flag};
+use link::{Linking, Links};
+use receive::{Crowd, Inbound};
+use send::Outbound;
+use session::{Graves, State};
+use store::Store;
+use timer::{Timer, Timers};
+
+/// Microseconds since any fixed instant.
+pub type Time = u64;
+
+/// The most events that one [`Protocol::deliver`] reports.
+const EVENT_BATCH: usize = 32;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Config {
+    pub who: Identity,
+    pub location: Location,
+    /// Whether frames may travel by UD. If not, they wait for an RC connection.
+    pub ud_data: bool,
+    pub rc_slots: usize,
+    /// How many packets the UD receive queue holds.
+    pub receive_buffers: usize,
+    pub peer_timeout: Duration,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counters {
+    /// Every packet sent by UD, whatever it carried.
+    pub ud_packets: u64,
+    pub ud_resent: u64,
+    pub ud_acks: u64,
+    pub ud_probes: u64,
+    pub rc_packets: u64,
+    pub rc_promoted: u64,
+    pub rc_demoted: u64,
+    /// Malformed, meant for another endpoint or session, or beyond any window.
+    pub packets_dropped: u64,
+}
+
+/// What waits for the application to poll.
+enum Event {
+    Met(Peer),
+    Frame(Peer, store::Id),
+    Done(Token),
+    Refused(Token),
+    Lost(Peer, Fault),
+}
+
+/// All that is known about one peer.
+struct Remote {
+    who: Identity,
+    route: Route,
+    state: State,
+    /// Our generation for the session.
+    generation: u32,
+    /// The peer's name for the session.
+    theirs: Session,
+    /// The peer has shown that it knows our name for the session, so it needs no more cards.
+    confirmed: bool,
+    /// It is on [`Protocol::ready`].
+    ready: bool,
+    /// The most bytes of a frame in one UD packet. Both ends work out the same number.
+    segment: u16,
+    outbound: Outbound,
+    inbound: Inbound,
+    timer: Timer,
+    linking: Linking,
+}
+
+pub struct Protocol {
+    config: Config,
+    now: Time,
+    peers: Slab<Remote>,
+    handles: FxHashMap<Identity, Peer>,
+    generations: u32,
+    graves: Graves,
+    store: Store,
+    /// The bytes of all frames that await an acknowledgement.
+    unacked_bytes: usize,
+    events: VecDeque<Event>,
+    /// A peer that refused a frame has room again.
+    room: bool,
+    /// Peers that have something to send at the next flush.
+    ready: VecDeque<Peer>,
+    timers: Timers,
+    crowd: Crowd,
+    links: Links,
+    closing: bool,
+    /// How many peers a close still waits for.
+    leaving: usize,
+    counters: Counters,
+}
+
+/// Whether sequence number `a` comes before `b`.
+#[inline(always)]
+fn before(a: u32, b: u32) -> bool {
+    (a.wrapping_sub(b) as i32) < 0
+}
+
+impl Config {
+    fn card(&self, peer: Peer, generation: u32) -> Card {
+        Card {
+            endpoint: self.who.endpoint.into(),
+            context: self.who.context.into(),
+            session: Session { slot: peer.0.into(), generation: generation.into() },
+            location: self.location,
+        }
+    }
+}
+
+impl Remote {
+    /// The header of the next packet, which reports all that has arrived.
+    #[inline(always)]
+    fn header(&self, kind: u8, flags: u8, sequence: u32, crowd: &Crowd) -> Header {
+        Header {
+            version: VERSION,
+            kind,
+            flags,
+            window: self.inbound.grant(crowd, self.segment),
+            epoch: self.linking.epoch.into(),
+            lag: self.inbound.lag().into(),
+            to: self.who.endpoint.into(),
+            session: self.theirs,
+            sequence: sequence.into(),
+            ack: self.inbound.expected.into(),
+        }
+    }
+
+    #[inline(always)]
+    fn make_ready(&mut self, peer: Peer, ready: &mut VecDeque<Peer>) {
+        if !self.ready {
+            self.ready = true;
+            ready.push_back(peer);
+        }
+    }
+
+    /// How many segments `len` bytes make.
+    #[inline(always)]
+    fn segments(&self, len: usize) -> u32 {
+        let segment = usize::from(self.segment);
+        if len <= segment { 1 } else { len.div_ceil(segment) as u32 }
+    }
+}
+
+impl Protocol {
+    pub fn new(config: Config) -> Self {
+        Self {
+            config,
+            now: 0,
+            peers: Slab::new(),
+            handles: FxHashMap::default(),
+            generations: 0,
+            graves: Graves::default(),
+            store: Store::new(),
+            unacked_bytes: 0,
+            events: VecDeque::new(),
+            room: false,
+            ready: VecDeque::new(),
+            timers: Timers::new(config.who.endpoint),
+            crowd: Crowd::new(config.receive_buffers),
+            links: Links::default(),
+            closing: false,
+            leaving: 0,
+            counters: Counters::default(),
+        }
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.counters
+    }
+
+    /// How many peers have a handle.
+    pub fn peers(&self) -> usize {
+        self.peers.len()
+    }
+
+    #[inline]
+    pub fn limits(&self, peer: Peer) -> Limits {
+        let remote = &self.peers[peer.index()];
+        let (most, on_rc) = (MAX_FRAME - MAX_HEAD, remote.linking.up().is_some());
+        let whole = on_rc || !self.config.ud_data;
+        let chunk = if whole { most } else { usize::from(remote.segment) - MAX_HEAD };
+        Limits { chunk, eager: most, prefix: 0, prefer_copy: on_rc }
+    }
+
+    /// Whether [`deliver`](Self::deliver) has anything to report.
+    #[inline(always)]
+    pub fn has_news(&self) -> bool {
+        self.room || !self.events.is_empty()
+    }
+
+    /// Reports a batch of what has been kept for the application. Flush afterwards.
+    pub fn deliver(&mut self, sink: &mut impl Sink) {
+        self.room = false;
+        for _ in 0..EVENT_BATCH {
+            match self.events.pop_front() {
+                None => break,
+                Some(Event::Met(peer)) => {
+                    let remote = &mut self.peers[peer.index()];
+                    remote.inbound.met = true;
+                    sink.met(peer, remote.who);
+                }
+                Some(Event::Frame(peer, parcel)) => self.deliver_kept(peer, parcel, sink),
+                Some(Event::Done(token)) => sink.done(token),
+                Some(Event::Refused(token)) => sink.refused(token),
+                Some(Event::Lost(peer, cause)) => {
+                    self.handles.remove(&self.peers.remove(peer.index()).who);
+                    sink.lost(peer, cause);
+                }
+            }
+        }
+    }
+
+    /// Sends what receiving, delivering and the timers have made due. Call it after each batch,
+    /// so that one acknowledgement answers the whole batch, and when send queues gain room.
+    #[inline(always)]
+    pub fn flush(&mut self, wire: &mut impl Wire) {
+        if !self.ready.is_empty() {
+            self.serve_ready(wire);
+        }
+    }
+
+    fn serve_ready(&mut self, wire: &mut impl Wire) {
+        for _ in 0..self.ready.len() {
+            let Some(peer) = self.ready.pop_front() else { break };
+            let Some(remote) = self.peers.get_mut(peer.index()) else { continue };
+            if !std::mem::take(&mut remote.ready) || remote.state == State::Lost {
+                continue;
+            }
+            if let Err(full) = self.serve(peer, wire) {
+                self.peers[peer.index()].make_ready(peer, &mut self.ready);
+                if full == Full::Ud {
+                    break;
+                }
+            }
+        }
+    }
+
+    fn serve(&mut self, peer: Peer, wire: &mut impl Wire) -> Result<(), Full> {
+        if self.peers[peer.index()].linking.wanted {
+            self.promote(peer, wire);
+        }
+        let data = self.transmit(peer, wire);
+        if self.peers[peer.index()].inbound.prompt {
+            self.acknowledge(peer, None, wire)?;
+        }
+        if self.closing {
+            self.take_leave(peer, wire)?;
+        }
+        data
+    }
+
+    /// Sends any packet but data.
+    fn control(&mut self, peer: Peer, body: Body, wire: &mut impl Wire) -> Result<(), Full> {
+        let remote = &mut self.peers[peer.index()];
+        // What a peer must be able to refuse, even if it has forgotten us, says who we are.
+        let signed = !remote.confirmed || matches!(body, Body::Probe(_) | Body::Bye);
+        let card = signed.then(|| self.config.card(peer, remote.generation));
+        let mut space = FromZeros::new_zeroed();
+        let (kind, bytes) = body.encode(&mut space);
+        let header = remote.header(kind, if signed { flag::CARD } else { 0 }, 0, &self.crowd);
+        wire.send_ud(remote.route, &header, card.as_ref(), bytes)?;
+        remote.inbound.reported();
+        self.counters.ud_packets += 1;
+        Ok(())
+    }
+}

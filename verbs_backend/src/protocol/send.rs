@@ -1,0 +1,343 @@
+//! The sending half of a stream: queueing, windows, and deciding what was lost.
+//!
+//! A segment is resent only on evidence: something sent after it has arrived, be that another
+//! segment or a probe. A peer that is merely slow costs probes, never data.
+
+use transport::{Again, Notify, Path, Peer};
+
+use super::store::{self, List, NONE};
+use super::{Event, Full, Protocol, State, Wire, before};
+use crate::packet::{FIRST_SEQUENCE, Header, Probe, flag, kind};
+
+/// The most segments that a receiver grants, which is what one acknowledgement can describe.
+pub const MAX_WINDOW: u8 = 64;
+/// What may be sent by UD without a recent grant.
+const FIRST_WINDOW: u8 = 4;
+/// Loss halves the window, but not below this: a smaller one would lose whole flights.
+const LEAST_PACE: u8 = 8;
+/// A peer's queue takes no more frames once it holds this many segments.
+const QUEUE_SEGMENTS: u32 = 2 * MAX_WINDOW as u32;
+/// Past this many unacknowledged bytes in all, only empty queues take a frame.
+const QUEUE_BYTES: usize = 8 << 20;
+
+/// `acked <= sent <= next`, in the order of sequence numbers.
+pub struct Outbound {
+    acked: u32,
+    sent: u32,
+    next: u32,
+    /// The frames that reach into `acked..next`.
+    frames: List,
+    /// The one that holds `sent`.
+    unsent: store::Id,
+    /// Frames that have arrived, and whose senders want to hear that they were processed.
+    unprocessed: List,
+    /// The segments from `acked` on that are known to be lost, one bit each.
+    due: u64,
+    /// Those that were resent and may still be on their way.
+    resent: u64,
+    /// `sent` at the latest resend.
+    resent_at: u32,
+    resends: u32,
+    /// The end of the latest segment that asked for a prompt acknowledgement.
+    asked: u32,
+    /// While RC is up, it carries the segments from here on.
+    rc_from: u32,
+    granted: u8,
+    /// The window that the network has borne.
+    pace: u8,
+    refused: bool,
+}
+
+/// The lowest `count` bits.
+fn mask(count: u32) -> u64 {
+    1u64.checked_shl(count).map_or(u64::MAX, |bit| bit - 1)
+}
+
+impl Outbound {
+    pub const NEW: Self = Self {
+        acked: FIRST_SEQUENCE,
+        sent: FIRST_SEQUENCE,
+        next: FIRST_SEQUENCE,
+        frames: List::EMPTY,
+        unsent: NONE,
+        unprocessed: List::EMPTY,
+        due: 0,
+        resent: 0,
+        resent_at: FIRST_SEQUENCE,
+        resends: 0,
+        asked: FIRST_SEQUENCE,
+        rc_from: FIRST_SEQUENCE,
+        granted: FIRST_WINDOW,
+        pace: MAX_WINDOW,
+        refused: false,
+    };
+
+    /// Whether every frame has arrived.
+    pub fn is_delivered(&self) -> bool {
+        self.frames.is_empty()
+    }
+
+    /// Whether there is nothing more to hear about any frame.
+    pub fn is_settled(&self) -> bool {
+        self.frames.is_empty() && self.unprocessed.is_empty()
+    }
+
+    /// The oldest segment in flight.
+    pub fn oldest(&self) -> Option<u32> {
+        (self.acked != self.sent).then_some(self.acked)
+    }
+
+    pub fn probe(&self, time: u32) -> Probe {
+        Probe { sent: self.sent.into(), resends: self.resends.into(), time: time.into() }
+    }
+
+    pub fn move_to_rc(&mut self) {
+        self.rc_from = self.sent;
+    }
+
+    /// Whatever was in flight goes again. The receiver drops what it has already.
+    pub fn leave_rc(&mut self) {
+        (self.sent, self.asked, self.unsent) = (self.acked, self.acked, self.frames.first);
+        (self.due, self.resent) = (0, 0);
+    }
+
+    /// Drops every frame, and returns how many bytes were unacknowledged.
+    pub fn abandon(&mut self, store: &mut store::Store) -> usize {
+        store.clear(&mut self.unprocessed);
+        let bytes = store.clear(&mut self.frames);
+        *self = Self::NEW;
+        bytes
+    }
+}
+
+impl Protocol {
+    /// Queues a frame of 1 to `MAX_FRAME` bytes, and sends as much of it as the window allows.
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        to: Peer,
+        head: &[u8],
+        body: &[u8],
+        notify: Notify,
+        wire: &mut impl Wire,
+    ) -> Result<Path, Again> {
+        let remote = &mut self.peers[to.index()];
+        let len = head.len() + body.len();
+        let segments = remote.segments(len);
+        let out = &mut remote.outbound;
+        let queued = out.next.wrapping_sub(out.acked);
+        if queued >= QUEUE_SEGMENTS
+            || (self.unacked_bytes > QUEUE_BYTES && queued != 0)
+            || remote.state == State::Lost
+        {
+            out.refused = true;
+            return Err(Again);
+        }
+
+        let (id, parcel) = self.store.take();
+        parcel.bytes.reserve_exact(len.next_multiple_of(64));
+        parcel.bytes.extend_from_slice(head);
+        parcel.bytes.extend_from_slice(body);
+        parcel.start = out.next;
+        out.next = out.next.wrapping_add(segments);
+        (parcel.end, parcel.notify) = (out.next, notify);
+        self.store.push(&mut out.frames, id);
+        self.unacked_bytes += len;
+        if out.unsent == NONE {
+            out.unsent = id;
+        }
+
+        let on_rc = remote.linking.up().is_some();
+        if self.timers.start(to, &mut remote.timer) && !on_rc {
+            // An old grant says nothing of today's buffers.
+            out.granted = out.granted.min(FIRST_WINDOW);
+        }
+        remote.linking.active_at = self.now;
+        if !on_rc && remote.linking.warm(segments, self.config.ud_data) {
+            remote.make_ready(to, &mut self.ready);
+        }
+        if self.transmit(to, wire).is_err() {
+            self.peers[to.index()].make_ready(to, &mut self.ready);
+        }
+        Ok(if on_rc || !self.config.ud_data { Path::Rc } else { Path::Ud })
+    }
+
+    /// Sends what was lost, and then what the window allows.
+    #[inline]
+    pub(super) fn transmit(&mut self, peer: Peer, wire: &mut impl Wire) -> Result<(), Full> {
+        if self.peers[peer.index()].outbound.due != 0 {
+            self.resend(peer, wire)?;
+        }
+        let remote = &mut self.peers[peer.index()];
+        while remote.outbound.unsent != NONE {
+            let out = &remote.outbound;
+            let window = u32::from(out.granted.min(out.pace));
+            let flight = out.sent.wrapping_sub(out.acked);
+            let link = remote.linking.up();
+            if flight >= window || (link.is_none() && !self.config.ud_data) {
+                break;
+            }
+            let frame = &self.store[out.unsent];
+            let segment = usize::from(remote.segment);
+            let mut bytes = &frame.bytes[out.sent.wrapping_sub(frame.start) as usize * segment..];
+            let (mut end, mut flags) = (frame.end, flag::LAST);
+            if link.is_none() && bytes.len() > segment {
+                (bytes, end, flags) = (&bytes[..segment], out.sent.wrapping_add(1), 0);
+            }
+            let awaited = flags != 0 && frame.notify != Notify::No;
+            let filling = 2 * end.wrapping_sub(out.acked) >= window.max(4);
+            if awaited || (filling && !before(out.acked, out.asked)) {
+                flags |= flag::PROMPT;
+            }
+
+            let mut header = remote.header(kind::DATA, flags, out.sent, &self.crowd);
+            if let Some(link) = link {
+                wire.send_rc(link, &header, bytes)?;
+                self.counters.rc_packets += 1;
+            } else {
+                let card;
+                let card = if remote.confirmed {
+                    None
+                } else {
+                    header.flags |= flag::CARD;
+                    card = self.config.card(peer, remote.generation);
+                    Some(&card)
+                };
+                wire.send_ud(remote.route, &header, card, bytes)?;
+                self.counters.ud_packets += 1;
+            }
+
+            remote.inbound.reported();
+            let out = &mut remote.outbound;
+            out.sent = end;
+            if flags & flag::PROMPT != 0 {
+                out.asked = end;
+            }
+            if flags & flag::LAST != 0 {
+                out.unsent = frame.next;
+            }
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn resend(&mut self, peer: Peer, wire: &mut impl Wire) -> Result<(), Full> {
+        let remote = &mut self.peers[peer.index()];
+        let card = (!remote.confirmed).then(|| self.config.card(peer, remote.generation));
+        let segment = usize::from(remote.segment);
+        while remote.outbound.due != 0 {
+            let place = remote.outbound.due.trailing_zeros();
+            let sequence = remote.outbound.acked.wrapping_add(place);
+            let mut frames = self.store.iter(remote.outbound.frames);
+            let frame = frames.find(|frame| before(sequence, frame.end));
+            let frame = frame.expect("only segments in flight are due");
+            let rest = &frame.bytes[sequence.wrapping_sub(frame.start) as usize * segment..];
+            let flags = flag::PROMPT
+                | if rest.len() <= segment { flag::LAST } else { 0 }
+                | if card.is_some() { flag::CARD } else { 0 };
+            let header = remote.header(kind::DATA, flags, sequence, &self.crowd);
+            wire.send_ud(remote.route, &header, card.as_ref(), &rest[..rest.len().min(segment)])?;
+            let out = &mut remote.outbound;
+            out.due &= !(1 << place);
+            out.resent |= 1 << place;
+            (out.resent_at, out.resends) = (out.sent, out.resends.wrapping_add(1));
+            self.counters.ud_packets += 1;
+            self.counters.ud_resent += 1;
+        }
+        Ok(())
+    }
+
+    /// Takes in the part of any header that speaks of our stream. False if it is out of date.
+    #[inline(always)]
+    pub(super) fn on_report(&mut self, peer: Peer, header: &Header) -> bool {
+        let remote = &mut self.peers[peer.index()];
+        let out = &mut remote.outbound;
+        let ack = header.ack.get();
+        let advance = ack.wrapping_sub(out.acked);
+        if advance > out.next.wrapping_sub(out.acked) {
+            return false;
+        }
+        out.granted = header.window.min(MAX_WINDOW);
+        if advance != 0 {
+            out.acked = ack;
+            while let Some(id) = self.store.pop_if(&mut out.frames, |f| !before(ack, f.end)) {
+                let frame = &self.store[id];
+                self.unacked_bytes -= frame.bytes.len();
+                match frame.notify {
+                    Notify::No => self.store.release(id),
+                    Notify::Arrived(token) => {
+                        self.events.push_back(Event::Done(token));
+                        self.store.release(id);
+                    }
+                    Notify::Processed(_) => {
+                        // The peer's backlog, and so this list, is bounded.
+                        self.store.push(&mut out.unprocessed, id);
+                    }
+                }
+            }
+            if before(out.sent, ack) {
+                // What an RC connection was thought to have taken with it did arrive.
+                (out.sent, out.unsent) = (ack, out.frames.first);
+            }
+            if out.due | out.resent != 0 {
+                out.due = out.due.unbounded_shr(advance);
+                out.resent = out.resent.unbounded_shr(advance);
+            }
+            // Left behind, these would in time seem to lie ahead.
+            for mark in [&mut out.asked, &mut out.rc_from] {
+                if before(*mark, ack) {
+                    *mark = ack;
+                }
+            }
+            out.pace = (out.pace + 1).min(MAX_WINDOW);
+            self.room |= std::mem::take(&mut out.refused);
+            self.timers.progress(peer, &mut remote.timer, ack, self.now);
+        }
+        if !out.unprocessed.is_empty() && header.lag != u16::MAX {
+            let seen = ack.wrapping_sub(header.lag.get().into());
+            while let Some(id) = self.store.pop_if(&mut out.unprocessed, |f| !before(seen, f.end)) {
+                if let Notify::Processed(token) = self.store[id].notify {
+                    self.events.push_back(Event::Done(token));
+                }
+                self.store.release(id);
+                self.timers.progress(peer, &mut remote.timer, ack, self.now);
+            }
+        }
+        if out.unsent != NONE || self.closing {
+            remote.make_ready(peer, &mut self.ready);
+        }
+        true
+    }
+
+    /// Works out from an up-to-date acknowledgement which segments were lost.
+    pub(super) fn on_gaps(&mut self, peer: Peer, early: u64, answers: Option<&Probe>) {
+        let remote = &mut self.peers[peer.index()];
+        let out = &mut remote.outbound;
+        let past = |sequence: u32| (sequence.wrapping_sub(out.acked) as i32).max(0) as u32;
+        let newest = u64::BITS - early.leading_zeros();
+        let overtaken = newest.max(answers.map_or(0, |probe| past(probe.sent.get())));
+        let by_ud = past(if remote.linking.up().is_some() { out.rc_from } else { out.sent });
+        let repairing = out.resent != 0;
+        if newest > past(out.resent_at) || answers.is_some_and(|p| p.resends == out.resends) {
+            out.resent = 0;
+        }
+        out.due &= !early;
+        let lost = mask(overtaken.min(by_ud)) & !early & !out.resent & !out.due;
+        if lost == 0 || !self.config.ud_data {
+            return;
+        }
+        if !repairing {
+            out.pace = (out.pace / 2).max(LEAST_PACE);
+        }
+        out.due |= lost;
+        remote.linking.saw_loss(self.now);
+        self.timers.repairing(peer, &mut remote.timer);
+        remote.make_ready(peer, &mut self.ready);
+    }
+
+    /// Whether the oldest segment in flight went by RC before `probe` went by UD.
+    pub(super) fn rc_was_overtaken(&self, peer: Peer, probe: &Probe) -> bool {
+        let out = &self.peers[peer.index()].outbound;
+        out.oldest().is_some_and(|oldest| oldest == out.rc_from && before(oldest, probe.sent.get()))
+    }
+}

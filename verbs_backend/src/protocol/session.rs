@@ -1,0 +1,340 @@
+//! How a session with a peer begins and ends.
+//!
+//! There is no handshake: packets carry the sender's card until the peer has shown that it read
+//! one. Each end then names the other's session in every packet. A session that has ended never
+//! takes another packet, so a stream is never resumed and no frame is delivered twice.
+
+use std::collections::VecDeque;
+
+use rustc_hash::FxHashMap;
+use transport::{Fault, Identity, MAX_HEAD, Peer};
+use zerocopy::FromZeros;
+
+use super::{Event, Full, Inbound, Linking, Outbound, Protocol, Remote, Route, Timer, Wire};
+use crate::packet::{Body, Card, Header, Location, OVERHEAD, Packet, Refusal, Session, VERSION};
+
+/// How often a goodbye is said before its answer is taken to be lost.
+const BYES: u8 = 5;
+/// How many ended sessions are remembered for the sake of packets still in the network.
+const RECENT_GRAVES: usize = 1024;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum State {
+    /// No packet has come from the peer, nor a probe gone to it.
+    Fresh,
+    Open,
+    /// We have said goodbye this many times.
+    Leaving(u8),
+    /// The application has yet to hear of it.
+    Lost,
+}
+
+impl State {
+    pub fn contact(&mut self) {
+        if *self == Self::Fresh {
+            *self = Self::Open;
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Grave {
+    /// The peer's sessions up to this one have ended.
+    generation: u32,
+    closed: bool,
+}
+
+/// A packet that does not name our session looks like the start of a new one. These tell it apart.
+#[derive(Default)]
+pub struct Graves {
+    by_peer: FxHashMap<Identity, Grave>,
+    recent: VecDeque<(Identity, u32)>,
+}
+
+impl Graves {
+    /// A `lasting` grave is for a peer that may repeat its first packets at any later time.
+    fn dig(&mut self, who: Identity, grave: Grave, lasting: bool) {
+        self.by_peer.insert(who, grave);
+        if lasting {
+            return;
+        }
+        if self.recent.len() == RECENT_GRAVES
+            && let Some((oldest, generation)) = self.recent.pop_front()
+            && self.by_peer.get(&oldest).is_some_and(|grave| grave.generation == generation)
+        {
+            self.by_peer.remove(&oldest);
+        }
+        self.recent.push_back((who, grave.generation));
+    }
+}
+
+impl Protocol {
+    /// The handle for a peer. Nothing is sent.
+    pub fn connect(
+        &mut self,
+        who: Identity,
+        location: &Location,
+        wire: &mut impl Wire,
+    ) -> Result<Peer, Fault> {
+        if let Some(&peer) = self.handles.get(&who) {
+            return Ok(peer);
+        }
+        if self.graves.by_peer.get(&who).is_some_and(|grave| grave.closed) {
+            return Err(Fault::Closed);
+        }
+        let route = wire.route(location)?;
+        if !self.config.ud_data && location.takes_rc == 0 {
+            let (ours, theirs) = wire.ends(route);
+            log::error!(
+                "{ours} may send only by RC, which {theirs} does not take: \
+                 give FI_RSMLX_TRANSPORTS the same value on every rank"
+            );
+            return Err(Fault::Unreachable);
+        }
+        self.begin(who, location, route)
+    }
+
+    fn begin(&mut self, who: Identity, location: &Location, route: Route) -> Result<Peer, Fault> {
+        if usize::from(route.mtu) <= OVERHEAD + MAX_HEAD {
+            return Err(Fault::BadAddress);
+        }
+        self.generations = self.generations.checked_add(1).ok_or(Fault::Exhausted)?;
+        let peer = Peer(self.peers.insert(Remote {
+            who,
+            route,
+            state: State::Fresh,
+            generation: self.generations,
+            theirs: Session::new_zeroed(),
+            confirmed: false,
+            ready: false,
+            segment: route.mtu - OVERHEAD as u16,
+            outbound: Outbound::NEW,
+            inbound: Inbound::NEW,
+            timer: Timer::default(),
+            linking: Linking::new(location.takes_rc != 0 && self.config.rc_slots != 0),
+        }) as u32);
+        self.handles.insert(who, peer);
+        Ok(peer)
+    }
+
+    /// The live session that `session` names.
+    #[inline(always)]
+    fn named(&mut self, session: Session) -> Option<&mut Remote> {
+        let remote = self.peers.get_mut(session.slot.get() as usize)?;
+        (session.generation == remote.generation && remote.state != State::Lost).then_some(remote)
+    }
+
+    /// The live session that a packet belongs to.
+    #[inline(always)]
+    pub(super) fn sender_of(&mut self, packet: &Packet, wire: &mut impl Wire) -> Option<Peer> {
+        let header = packet.header;
+        if let Some(card) = packet.card {
+            return self.read_card(packet, card, wire);
+        }
+        if header.to != self.config.who.endpoint {
+            return None;
+        }
+        let remote = self.named(header.session)?;
+        if remote.theirs.generation == 0 && !matches!(packet.body, Body::Reset(_)) {
+            return None;
+        }
+        remote.confirmed = true;
+        Some(Peer(header.session.slot.get()))
+    }
+
+    #[cold]
+    fn read_card(&mut self, packet: &Packet, card: &Card, wire: &mut impl Wire) -> Option<Peer> {
+        let (who, generation) = (card.identity(), card.session.generation.get());
+        let ours = packet.header.session;
+        let known = self.handles.get(&who).copied();
+        let ended = self.graves.by_peer.get(&who).is_some_and(|g| g.generation >= generation)
+            || (ours.generation != 0 && self.named(ours).is_none_or(|remote| remote.who != who));
+        let refusal = if packet.header.to != self.config.who.endpoint {
+            Some(Refusal::Stranger)
+        } else if self.closing {
+            (ended || known.is_none()).then_some(Refusal::Closed)
+        } else {
+            ended.then_some(Refusal::Forgotten)
+        };
+        if let Some(why) = refusal {
+            if !matches!(packet.body, Body::Reset(_)) {
+                let route = wire.route(&card.location).ok()?;
+                self.refuse(route, who, card.session, why, wire);
+            }
+            return None;
+        }
+
+        let peer = match known {
+            Some(peer) => peer,
+            None => self.begin(who, &card.location, wire.route(&card.location).ok()?).ok()?,
+        };
+        let remote = &mut self.peers[peer.index()];
+        match remote.theirs.generation.get() {
+            _ if remote.state == State::Lost => return None,
+            0 => {
+                remote.theirs = card.session;
+                remote.state.contact();
+                self.events.push_back(Event::Met(peer));
+            }
+            bound if bound == generation => {}
+            bound => {
+                if bound < generation {
+                    self.on_reset(peer, Refusal::Forgotten, wire);
+                }
+                return None;
+            }
+        }
+        remote.confirmed |= ours.generation != 0;
+        Some(peer)
+    }
+
+    /// Tells `who` that its `session` is over. If the news is lost, it will ask again.
+    fn refuse(
+        &mut self,
+        route: Route,
+        who: Identity,
+        session: Session,
+        why: Refusal,
+        wire: &mut impl Wire,
+    ) {
+        let mut space = FromZeros::new_zeroed();
+        let (kind, body) = Body::Reset(why).encode(&mut space);
+        let to = who.endpoint.into();
+        let header = Header { version: VERSION, kind, to, session, ..Header::new_zeroed() };
+        self.counters.ud_packets += u64::from(wire.send_ud(route, &header, None, body).is_ok());
+    }
+
+    #[cold]
+    pub(super) fn on_reset(&mut self, peer: Peer, why: Refusal, wire: &mut impl Wire) {
+        let remote = &self.peers[peer.index()];
+        let (cause, remedy) = match why {
+            _ if matches!(remote.state, State::Leaving(_)) => (Fault::Closed, None),
+            Refusal::Closed => (Fault::Closed, None),
+            Refusal::Forgotten => (
+                Fault::Unreachable,
+                Some(
+                    "it gave up on us: see its log, and raise FI_RSMLX_PEER_TIMEOUT if we were stopped",
+                ),
+            ),
+            Refusal::Stranger => {
+                (Fault::Died, Some("another endpoint has its queue pair: find out why it ended"))
+            }
+        };
+        if let Some(remedy) = remedy {
+            self.complain(peer, remedy, wire);
+        }
+        self.end(peer, cause, wire);
+    }
+
+    pub(super) fn on_bye(&mut self, peer: Peer, wire: &mut impl Wire) {
+        let Remote { route, who, theirs, .. } = self.peers[peer.index()];
+        self.refuse(route, who, theirs, Refusal::Closed, wire);
+        self.end(peer, Fault::Closed, wire);
+    }
+
+    /// Ends a session for a reason of our own, and says so to the user and the peer.
+    #[cold]
+    pub(super) fn give_up(&mut self, peer: Peer, cause: Fault, wire: &mut impl Wire) {
+        let remedy = match cause {
+            Fault::TimedOut => format!(
+                "no answer for {:?}: check that its process lives and that `rsmlx ping` passes \
+                 between the hosts, or raise FI_RSMLX_PEER_TIMEOUT",
+                self.config.peer_timeout
+            ),
+            Fault::PortDown => format!(
+                "{cause}: check the cable, the switch and `ibv_devinfo`, \
+                 or name another port in FI_RSMLX_DEVICE"
+            ),
+            Fault::Protocol => format!("{cause}: run one build of rsmlx on every host"),
+            _ => format!("{cause}: `rsmlx doctor` and `rsmlx ping` show what stands in the way"),
+        };
+        self.complain(peer, &remedy, wire);
+        let Remote { route, who, theirs, .. } = self.peers[peer.index()];
+        if theirs.generation != 0 {
+            self.refuse(route, who, theirs, Refusal::Forgotten, wire);
+        }
+        self.end(peer, cause, wire);
+    }
+
+    fn complain(&self, peer: Peer, remedy: &str, wire: &impl Wire) {
+        let remote = &self.peers[peer.index()];
+        let (ours, theirs) = wire.ends(remote.route);
+        log::error!("{} on {ours} lost {} on {theirs}: {remedy}", self.config.who, remote.who);
+    }
+
+    fn end(&mut self, peer: Peer, cause: Fault, wire: &mut impl Wire) {
+        self.release_link(peer, wire);
+        let remote = &mut self.peers[peer.index()];
+        remote.state = State::Lost;
+        self.unacked_bytes -= remote.outbound.abandon(&mut self.store);
+        remote.inbound.abandon(&mut self.store);
+        let (generation, closed) = (remote.theirs.generation.get(), cause == Fault::Closed);
+        if generation != 0 || closed {
+            self.graves.dig(remote.who, Grave { generation, closed }, !remote.confirmed && !closed);
+        }
+        self.events.push_back(Event::Lost(peer, cause));
+        self.leaving = self.leaving.saturating_sub(1);
+    }
+
+    /// Starts to take leave of every peer that was contacted. Nothing is delivered after this.
+    pub fn close(&mut self) {
+        self.closing = true;
+        self.drop_backlog();
+        for (index, remote) in &mut self.peers {
+            let peer = Peer(index as u32);
+            if remote.state == State::Fresh && remote.outbound.is_delivered() {
+                remote.state = State::Lost;
+            }
+            if remote.state != State::Lost {
+                self.leaving += 1;
+                self.timers.restart(peer, &mut remote.timer);
+                remote.make_ready(peer, &mut self.ready);
+            }
+        }
+    }
+
+    /// Whether a close has nobody left to wait for.
+    pub fn is_closed(&self) -> bool {
+        self.closing && self.leaving == 0
+    }
+
+    /// Ends a close that has run out of time.
+    pub fn abort(&mut self, wire: &mut impl Wire) {
+        let left = self.peers.iter().filter(|(_, remote)| remote.state != State::Lost);
+        for peer in left.map(|(index, _)| Peer(index as u32)).collect::<Vec<_>>() {
+            let remote = &self.peers[peer.index()];
+            if !remote.outbound.is_delivered() {
+                let (ours, theirs) = wire.ends(remote.route);
+                log::warn!(
+                    "{ours} closed before {theirs} acknowledged all that was sent to it: \
+                     if that peer lives, raise FI_RSMLX_CLOSE_TIMEOUT"
+                );
+            }
+            let _ = self.control(peer, Body::Bye, wire);
+            self.end(peer, Fault::Closed, wire);
+        }
+    }
+
+    /// Says goodbye once everything has arrived.
+    pub(super) fn take_leave(&mut self, peer: Peer, wire: &mut impl Wire) -> Result<(), Full> {
+        let remote = &self.peers[peer.index()];
+        if matches!(remote.state, State::Fresh | State::Open) && remote.outbound.is_delivered() {
+            self.control(peer, Body::Bye, wire)?;
+            let remote = &mut self.peers[peer.index()];
+            remote.state = State::Leaving(1);
+            self.timers.restart(peer, &mut remote.timer);
+        }
+        Ok(())
+    }
+
+    pub(super) fn repeat_bye(&mut self, peer: Peer, wire: &mut impl Wire) {
+        match self.peers[peer.index()].state {
+            State::Leaving(said) if said < BYES => {
+                if self.control(peer, Body::Bye, wire).is_ok() {
+                    self.peers[peer.index()].state = State::Leaving(said + 1);
+                }
+            }
+            _ => self.end(peer, Fault::Closed, wire),
+        }
+    }
+}

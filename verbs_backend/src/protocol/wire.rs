@@ -1,0 +1,58 @@
+//! What the protocol asks of an adapter, real or simulated.
+
+use transport::{Fault, Peer, Token};
+
+use crate::packet::{Card, Header, LinkEnd, Location};
+
+/// The way to one UD queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// The wire's name for the remote port.
+    pub port: u32,
+    pub queue_pair: u32,
+    /// The smaller of the two ports' MTUs.
+    pub mtu: u16,
+}
+
+/// The wire's name for one RC queue pair, free for reuse once it is closed.
+pub type LinkId = u16;
+
+/// A send queue has no room. It will have after a completion.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Full {
+    Ud,
+    Rc,
+}
+
+/// A packet that a wire accepts may still be lost, repeated or overtaken, on either carrier.
+pub trait Wire {
+    /// Neither blocks nor sends. The wire logs why there is no route.
+    fn route(&mut self, to: &Location) -> Result<Route, Fault>;
+
+    fn send_ud(
+        &mut self,
+        route: Route,
+        header: &Header,
+        card: Option<&Card>,
+        body: &[u8],
+    ) -> Result<(), Full>;
+
+    fn send_rc(&mut self, link: LinkId, header: &Header, body: &[u8]) -> Result<(), Full>;
+
+    /// Makes an RC queue pair that is not connected yet.
+    fn open_link(&mut self, peer: Peer) -> Result<(LinkId, LinkEnd), Fault>;
+
+    fn connect_link(&mut self, link: LinkId, route: Route, to: &LinkEnd) -> Result<(), Fault>;
+
+    /// Stops the queue pair, and returns the copies that this cut short.
+    fn close_link(&mut self, link: LinkId) -> Vec<Token>;
+
+    /// Whether RDMA is, or may be, under way on the link.
+    fn is_copying(&self, link: LinkId) -> bool;
+
+    /// A local reason why nothing can travel on `route`, asked for after a silence.
+    fn obstacle(&mut self, route: Route) -> Option<Fault>;
+
+    /// Names the two ends of `route`, ours first, for a log line.
+    fn ends(&self, route: Route) -> (String, String);
+}
