@@ -1,0 +1,102 @@
+/* More messages, peers and reconnections than a receiver is ready for. */
+#include "support/support.h"
+
+HOST_CASE(a_million_unexpected_messages_cost_128_bytes_each_and_come_back_last_first)
+{
+    enum { MILLION = 1000 * 1000 };
+    PAIR();
+    transfer(a, B, b, A, 8, 0);
+    long before = status_field("RssAnon");
+    for (uint64_t i = 0; i < MILLION; i++) POST(fi_tinject(a->ep, &i, 8, B, i));
+    await_arrival(b, MILLION - 1);
+    for (uint64_t i = MILLION, got; i--;) {
+        DONE(receive(b, i % 2 ? A : ANY, &got, 8, i));
+        EQ(got, i);
+        if (i == MILLION - 2) COMPARE((status_field("RssAnon") - before) * KiB / MILLION, <=, 128);
+    }
+}
+
+/* A scan for each message would take 10^11 steps, far beyond the hang limit. */
+HOST_CASE(half_a_million_receives_match_in_reverse_beside_wildcards)
+{
+    enum { DEPTH = 500 * 1000, EVERY = DEPTH / 10 };
+    static uint64_t got[DEPTH];
+    static struct op *ops[DEPTH];
+    PAIR();
+    for (uint64_t i = 0; i < DEPTH; i++) {
+        uint64_t ignore = i % EVERY ? 0 : 1ul << 40;
+        ops[i] = START(fi_trecv(b->ep, &got[i], 8, NULL, i % 3 ? A : ANY, i, ignore, op));
+    }
+    for (uint64_t i = DEPTH; i--;) POST(fi_tinject(a->ep, &i, 8, B, i));
+    for (uint64_t i = 0; i < DEPTH; i++) {
+        DONE(ops[i]);
+        EQ(got[i], i);
+    }
+}
+
+CASE(a_flood_past_the_unexpected_limit_waits_at_the_sender_without_deadlock)
+{
+    SET("UNEXPECTED_LIMIT", "1M");
+    PAIR();
+    size_t count = scaled(4000, 1500), size = scaled(30000, 10000);
+    char *out = patterned(size, 1), *in = blank(size);
+    struct op *departures[count];
+    transfer(a, B, b, A, size, 0);
+    long before = status_field("RssAnon");
+    for (size_t i = 0; i < count; i++) departures[i] = send_to(a, B, out, size, i), progress();
+    await_arrival(b, count - 1);
+    COMPARE((status_field("RssAnon") - before) * KiB, <, count * size / 2);
+    for (size_t i = count; i--;) {
+        memset(in, 0, size);
+        DONE(receive(b, A, in, size, i));
+        VERIFY(in, size, 1);
+        DONE(departures[i]);
+    }
+}
+
+static void rush_a_sleeper(void)
+{
+    struct node *me = JOIN();
+    long descriptors = DESCRIPTORS();
+    size_t each = scaled(200, 10);
+    if (rank == 0) sleep(scaled(3, 5));
+    for (size_t i = 0; rank && i < each; i++) say(me, 0, 2000, i);
+    for (int from = 1; !rank && from < ranks; from++)
+        for (size_t i = 0; i < each; i++) hear(me, from, 2000, i);
+    barrier();
+    all_to_all(me, 2000);
+    COMPARE(DESCRIPTORS(), <=, descriptors + 2);
+    barrier();
+}
+
+CASE(many_ranks_can_rush_one_that_sleeps)
+{
+    run_ranks(knob("RSMLX_TEST_RANKS", scaled(64, 12)), rush_a_sleeper);
+}
+
+static void visit(size_t times)
+{
+    while (times--) {
+        b = OPEN(.beside = c);
+        fi_addr_t visitor = meet(a, b->name);
+        transfer(b, 0, a, visitor, 100, 1);
+        transfer(a, visitor, b, 0, 20000, 2);
+        close_node(b);
+        OK(fi_av_remove(a->av, &visitor, 1, 0));
+    }
+}
+
+CASE(peers_that_come_and_go_leave_nothing_behind)
+{
+    a = OPEN(), c = OPEN();
+    meet(c, a->name);
+    size_t visits = knob("RSMLX_TEST_VISITS", scaled(2000, 40));
+    visit(visits / 4);
+    progress_for(1);
+    long memory = status_field("RssAnon"), pinned = status_field("VmPin"), descriptors = DESCRIPTORS();
+    visit(visits);
+    AWAIT(SEGMENTS() <= 3); /* two inboxes and a liveness token */
+    AWAIT(status_field("VmPin") <= pinned);
+    COMPARE(status_field("RssAnon") - memory, <, 1024);
+    EQ(DESCRIPTORS(), descriptors);
+}
