@@ -13,6 +13,7 @@ mod tables;
 mod verbs;
 
 use std::path::PathBuf;
+use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use fabtests_integration::root;
@@ -40,8 +41,13 @@ enum Suite {
     Verbs(verbs::Options),
 }
 
-fn main() -> anyhow::Result<()> {
-    let options = Options::parse();
+fn main() -> ExitCode {
+    let Err(error) = run(Options::parse()) else { return ExitCode::SUCCESS };
+    eprintln!("rsmlx-bench: {error:#}");
+    ExitCode::FAILURE
+}
+
+fn run(options: Options) -> anyhow::Result<()> {
     let out = std::path::absolute(options.out.unwrap_or_else(|| root().join("target/bench")))?;
     std::fs::create_dir_all(&out)?;
     let mut runner = job::Runner::new(options.cpus);
@@ -57,6 +63,6 @@ fn main() -> anyhow::Result<()> {
     print!("{report}");
     std::fs::write(out.join(name), report.to_string())?;
     eprintln!("wrote {}", out.join(name).display());
-    anyhow::ensure!(runner.failures.is_empty(), "{} jobs failed", runner.failures.len());
+    anyhow::ensure!(runner.failures.is_empty(), "failed jobs: {}", runner.failures.len());
     Ok(())
 }
