@@ -5,6 +5,7 @@
  */
 #include "fabric.h"
 
+#include <malloc.h>
 #include <sys/prctl.h>
 
 static struct domain domain;
@@ -21,6 +22,8 @@ static double resident_bytes(void)
 
 static void begin(void)
 {
+    /* Otherwise heap that start-up freed would be reused without showing. */
+    malloc_trim(0);
     bytes_before = resident_bytes();
     start = now();
 }
