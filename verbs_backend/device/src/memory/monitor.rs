@@ -37,7 +37,7 @@ const EVENT_REMOVE: u8 = 0x15;
 const EVENT_UNMAP: u8 = 0x16;
 
 /// How many changes can wait. With more, they merge into one change of everything.
-const BACKLOG: usize = 1024;
+pub(super) const BACKLOG: usize = 1024;
 
 #[derive(Clone, Debug)]
 pub(super) struct Change {

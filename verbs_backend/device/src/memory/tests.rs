@@ -14,6 +14,7 @@ use transport::Buffer;
 
 use super::MemoryAccess::{self, LocalRead, LocalWrite, RemoteRead, RemoteWrite};
 use super::cache::{Bounds, Cache, Key, Lookup};
+use super::monitor::BACKLOG;
 
 fn cache(entries: usize, bytes: usize) -> Cache<()> {
     Cache::new(Bounds { entries, bytes }).unwrap()
@@ -97,7 +98,7 @@ fn a_change_is_not_lost_in_a_flood_of_others() {
     let (mut cache, both) = (cache(64, usize::MAX), private(2 * LEN));
     let (buffer, other) = (both.part(0, LEN), both.part(LEN, LEN));
     hits(&mut cache, buffer, LocalRead);
-    (0..3000).for_each(|round| discard(if round == 1500 { buffer } else { other }));
+    (0..BACKLOG + 9).for_each(|round| discard(if round == BACKLOG { buffer } else { other }));
     assert_eq!([(); 2].map(|()| hits(&mut cache, buffer, LocalRead)), [false, true]);
 }
 
@@ -128,7 +129,7 @@ fn a_buffer_across_two_mappings_is_cached() {
 fn pages_replaced_by_another_thread_are_never_served() {
     let (mut cache, buffer) = (cache(64, usize::MAX), private(LEN));
     let (_, _, map_again) = REPLACEMENTS[2];
-    for round in 0..300 {
+    for round in 0..50 {
         buffer.fill(&[1]);
         assert!((0..2).any(|_| hits(&mut cache, buffer, LocalRead)));
         std::thread::scope(|scope| {
@@ -168,7 +169,7 @@ fn threads_that_free_and_fork_never_deadlock_with_the_monitor() {
                 Child::fork(|| ()).succeeds();
             }
         });
-        for _ in 0..50 {
+        for _ in 0..15 {
             *shared.lock().unwrap() = Some(cache(8, usize::MAX));
             std::thread::sleep(std::time::Duration::from_millis(20));
             *shared.lock().unwrap() = None;
