@@ -10,7 +10,7 @@ SCRIPTS = $(shell find . \( -name .git -o -name target \) -prune -o -type f -exe
 # The jobs poll, so side by side they would only starve each other.
 INTEGRATION = RUST_TEST_THREADS=1 $(CARGO) test --locked --no-fail-fast -p fabtests-integration
 
-.PHONY: build demo lint test test-full test-unit test-integration test-long test-tools
+.PHONY: build demo lint test test-full test-unit test-device test-integration test-long test-tools
 .NOTPARALLEL:
 
 build:
@@ -22,7 +22,7 @@ demo: build
 	@ci/demo
 
 # All of CI.
-test: lint test-unit test-integration
+test: lint test-unit test-device test-integration
 
 # That, and the tests that take minutes each.
 test-full: test test-long
@@ -40,11 +40,15 @@ test-unit:
 	@ci/setup apt
 	$(CARGO) test --locked --no-fail-fast --workspace --exclude fabtests-integration
 
+test-device:
+	@ci/setup apt lab
+	ci/lab-device-tests
+
 test-integration: build test-tools
 	$(INTEGRATION)
 
 test-long: build test-tools
-	$(CARGO) test --locked --no-fail-fast --workspace --exclude fabtests-integration -- --ignored
+	$(CARGO) test --locked --no-fail-fast --workspace --exclude fabtests-integration --exclude verbs_device -- --ignored
 	$(INTEGRATION) -- --ignored
 
 # docs/performance.md has the method. ARGS=--help lists the options.
