@@ -6,6 +6,7 @@ use std::task::Waker;
 
 use transport::{Lock, Threading};
 
+use crate::collective::Event;
 use crate::{Error, Flags};
 
 /// A source that is unknown or was not asked for.
@@ -181,8 +182,8 @@ pub struct Reporter {
     pub receive: Binding,
     /// For reads, writes, receives, sends, remote reads and remote writes: the order of their flags.
     counters: [Option<Arc<Counter>>; 6],
-    /// The context and outcome of each finished [`Flags::COLLECTIVE`] message.
-    pub(crate) internal: Vec<(usize, Result<(), Error>)>,
+    /// The finished [`Flags::COLLECTIVE`] messages.
+    pub(crate) internal: VecDeque<Event>,
 }
 
 impl Reporter {
@@ -197,7 +198,7 @@ impl Reporter {
     #[inline(always)]
     pub(crate) fn transmitted(&mut self, context: usize, flags: Flags) {
         if flags.contains(Flags::COLLECTIVE) {
-            return self.internal.push((context, Ok(())));
+            return self.collective_event(context, Ok((0, 0)));
         }
         if let Some(queue) = self.transmit.wants(flags) {
             queue.push(Completion::new(context, flags.shown()));
@@ -211,7 +212,7 @@ impl Reporter {
     #[inline(always)]
     pub(crate) fn received(&mut self, completion: Completion, asked: Flags) {
         if asked.contains(Flags::COLLECTIVE) {
-            return self.internal.push((completion.context, Ok(())));
+            return self.collective_event(completion.context, Ok((completion.tag, completion.len)));
         }
         if let Some(queue) = self.receive.wants(asked) {
             queue.push(completion);
@@ -233,7 +234,7 @@ impl Reporter {
     #[cold]
     pub(crate) fn failed(&mut self, completion: Completion, error: Error, overflow: usize) {
         if completion.flags.contains(Flags::COLLECTIVE) {
-            return self.internal.push((completion.context, Err(error)));
+            return self.collective_event(completion.context, Err(error));
         }
         let inbound = completion.flags.contains(Flags::RECEIVE);
         if let Some(queue) = if inbound { &self.receive.queue } else { &self.transmit.queue } {
@@ -248,6 +249,28 @@ impl Reporter {
         match result {
             Ok(()) => self.transmitted(context, flags),
             Err(error) => self.failed(Completion::new(context, flags.shown()), error, 0),
+        }
+    }
+
+    #[cold]
+    pub(crate) fn collective_event(
+        &mut self,
+        operation: usize,
+        result: Result<(u64, usize), Error>,
+    ) {
+        self.internal.push_back(Event { operation, result });
+    }
+
+    /// Reports a whole collective to the application, where its sends are reported.
+    pub(crate) fn collected(&mut self, context: usize, asked: Flags, result: Result<(), Error>) {
+        let completion = Completion::new(context, Flags::COLLECTIVE);
+        match (result, self.transmit.wants(asked), &self.transmit.queue) {
+            (Ok(()), Some(queue), _) => queue.push(completion),
+            (Err(error), _, Some(queue)) => queue.fail(Failure { completion, error, overflow: 0 }),
+            _ => {}
+        }
+        if let Some(counter) = self.counter(Flags::SEND) {
+            counter.count(result.is_ok());
         }
     }
 

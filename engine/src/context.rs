@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use transport::{Address, Identity, Lock, Peer, Threading, Token, Transport, Window};
 
+use crate::collective::Collectives;
 use crate::incoming::Incoming;
 use crate::link::Links;
 use crate::outgoing::Outgoing;
@@ -32,6 +33,7 @@ pub struct Context<T> {
     pub(crate) transport: T,
     pub(crate) core: Core,
     pub(crate) upkeep: Upkeep,
+    pub(crate) collectives: Collectives,
 }
 
 /// All but the transport, which lends its events to this.
@@ -134,7 +136,7 @@ impl<T: Transport> Context<T> {
             sleeper: None,
             stats: Stats::default(),
         };
-        Self { transport, core, upkeep: Upkeep::new() }
+        Self { transport, core, upkeep: Upkeep::new(), collectives: Collectives::default() }
     }
 
     pub fn address(&self) -> Address {
@@ -183,6 +185,9 @@ impl<T: Transport> Context<T> {
         if self.upkeep.is_due() {
             moved |= self.keep_up(moved);
         }
+        if !self.core.reporter.internal.is_empty() {
+            moved |= self.advance_collectives();
+        }
         moved
     }
 
@@ -200,6 +205,8 @@ impl<T: Transport> Context<T> {
     /// the application's memory is not touched again.
     pub fn close(&mut self, deadline: Instant) {
         self.core.reporter = Reporter::default();
+        // They take no further step, but the transport may use their memory until it has closed.
+        let _abandoned = std::mem::take(&mut self.collectives);
         while self.core.links.any_ready() && Instant::now() < deadline {
             if !self.progress() {
                 std::thread::sleep(Duration::from_micros(100));

@@ -7,6 +7,7 @@
 
 mod arrival;
 mod av;
+pub mod collective;
 mod completion;
 mod context;
 mod error;

@@ -288,10 +288,10 @@ impl Receives {
         Some(Outcome::new(receive, Fate::Failed(Error::Canceled), None))
     }
 
-    /// Withdraws every receive that only `endpoint` could satisfy.
-    pub(crate) fn withdraw_from(&mut self, endpoint: u64) -> Vec<Receive> {
+    /// Withdraws every receive that only `endpoint` could satisfy, from the space `first` on.
+    pub(crate) fn withdraw_from(&mut self, endpoint: u64, first: Space) -> Vec<Receive> {
         let mut withdrawn = Vec::new();
-        for posted in &mut self.posted {
+        for posted in &mut self.posted[first as usize..] {
             let from = posted.iter().filter(|(_, pattern, _)| pattern.source == endpoint);
             let keys: Vec<_> = from.map(|(key, ..)| key).collect();
             withdrawn.extend(keys.into_iter().map(|key| posted.remove(key)));

@@ -8,6 +8,7 @@ use rustc_hash::FxHashSet;
 use transport::{Fault, Peer, Transport};
 
 use crate::context::Core;
+use crate::flags::Space;
 use crate::link::Answer;
 use crate::{Context, Error};
 
@@ -180,11 +181,10 @@ impl Core {
         self.fail_receives_from(link.who.endpoint, cause);
     }
 
-    /// An orderly close fails no receive: MPI lets a program post one and then cancel it.
+    /// An orderly close fails only collectives' receives: MPI lets a program post one and then cancel it.
     fn fail_receives_from(&mut self, endpoint: u64, cause: Fault) {
-        if cause != Fault::Closed {
-            let withdrawn = self.receives.lock().withdraw_from(endpoint);
-            withdrawn.into_iter().for_each(|receive| self.fail_receive(receive, cause.into()));
-        }
+        let first = if cause == Fault::Closed { Space::Collective } else { Space::Untagged };
+        let withdrawn = self.receives.lock().withdraw_from(endpoint, first);
+        withdrawn.into_iter().for_each(|receive| self.fail_receive(receive, cause.into()));
     }
 }

@@ -11,6 +11,7 @@ mod fault;
 pub mod fork;
 mod lock;
 mod mux;
+mod scratch;
 pub mod thread;
 
 use std::task::Waker;
@@ -23,6 +24,7 @@ pub use buffer::Buffer;
 pub use fault::Fault;
 pub use lock::{Guard, Lock, Threading};
 pub use mux::Mux;
+pub use scratch::Scratch;
 
 /// The longest frame, head and body together, that every transport must carry.
 pub const MAX_FRAME: usize = 16 * 1024 + MAX_HEAD;
