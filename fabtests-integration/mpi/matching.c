@@ -23,7 +23,8 @@ static void receive_previous(int length, int tag, int number)
 {
     char *in = allocate(length);
     MPI_Status status;
-    MPI_Recv(in, length, MPI_BYTE, previous_rank(), tag, WORLD, &status);
+    int error = MPI_Recv(in, length, MPI_BYTE, previous_rank(), tag, WORLD, &status);
+    CHECK(error == MPI_SUCCESS, "the receive of message %d failed with error %d", number, error);
     CHECK_RECEIVED(in, length, seed(previous_rank(), rank, number), &status);
     free(in);
 }

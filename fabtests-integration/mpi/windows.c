@@ -10,7 +10,7 @@ struct window {
     char *memory;
     /* For each rank, the displacement at which its memory starts. */
     MPI_Aint *start;
-    int dynamic;
+    int dynamic, native_atomics;
 };
 
 enum { STATIC, DYNAMIC };
@@ -18,7 +18,7 @@ enum { STATIC, DYNAMIC };
 /* MPICH and Intel MPI emulate accumulates with messages unless these hints allow the provider's atomics. */
 static struct window open_window(size_t length, int dynamic, int native_atomics)
 {
-    struct window window = {.memory = calloc(length, 1), .start = calloc(ranks, sizeof(MPI_Aint)), .dynamic = dynamic};
+    struct window window = {MPI_WIN_NULL, calloc(length, 1), calloc(ranks, sizeof(MPI_Aint)), dynamic, native_atomics};
     MPI_Info hints;
     MPI_Info_create(&hints);
     if (native_atomics) {
@@ -103,6 +103,12 @@ static void put_and_get_in_a_dynamic_window(void) { put_and_get(DYNAMIC, 1); }
 /* Every rank adds into every rank at once. */
 static void accumulate_in(struct window *window, int count)
 {
+#ifdef I_MPI_VERSION
+    /* Intel MPI 2021.18 passes wild iovecs to any provider when it has to split a native
+     * accumulate, so stay within the 4 KiB that one atomic operation carries. */
+    if (window->native_atomics && count > 512)
+        count = 512;
+#endif
     int64_t *mine = allocate(count * 8), *sums = (int64_t *)window->memory;
     for (int i = 0; i < count; i++)
         mine[i] = (int64_t)(rank + 1) * (i + 1);
@@ -111,7 +117,8 @@ static void accumulate_in(struct window *window, int count)
         MPI_Accumulate(mine, count, MPI_INT64_T, to, window->start[to], count, MPI_INT64_T, MPI_SUM, window->handle);
     MPI_Win_fence(MPI_MODE_NOSUCCEED, window->handle);
     for (int i = 0; i < count; i++)
-        CHECK(sums[i] == (int64_t)(i + 1) * ranks * (ranks + 1) / 2, "element %d is %lld", i, (long long)sums[i]);
+        CHECK(sums[i] == (int64_t)(i + 1) * ranks * (ranks + 1) / 2, "element %d of %d is %lld (dynamic %d, native %d)",
+              i, count, (long long)sums[i], window->dynamic, window->native_atomics);
     free(mine);
 }
 

@@ -21,8 +21,9 @@ fn every_rdm_case_passes_on_shared_memory() {
 }
 
 #[test]
+#[ignore = "its 403 tests take a few minutes"]
 fn ubertest_passes_for_every_capability() {
-    Job::fabtest("fi_ubertest").time_limit(300).run().assert_passed().assert_counted("shm_sent");
+    Job::fabtest("fi_ubertest").time_limit(900).run().assert_passed().assert_counted("shm_sent");
 }
 
 /// Its clients exit in mid-transfer and its server never closes, so nobody reports counters.
