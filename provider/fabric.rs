@@ -1,13 +1,34 @@
-//! The fabric object.
+//! The fabric object. It holds nothing: adapters are chosen for each endpoint.
 
 use std::ffi::{c_int, c_void};
+use std::sync::Arc;
 
-use libfabric_sys::{FI_ENOSYS, fi_fabric_attr, fid_fabric};
+use libfabric_sys::*;
+
+use crate::handle::{Object, argument, close, entry, table};
+use crate::{domain, eq, ops, shared_object, wait};
+
+pub struct Fabric;
+
+static FID_OPS: fi_ops =
+    ops!(fi_ops { close: close::<Arc<Fabric>> } stubs { bind, control, ops_open, tostr, ops_set });
+shared_object!(Fabric, fid_fabric, FI_CLASS_FABRIC, FID_OPS);
+
+static OPS: fi_ops_fabric = ops!(fi_ops_fabric {
+    domain: domain::open,
+    eq_open: eq::open,
+    trywait: wait::try_wait,
+} stubs { passive_ep, wait_open, domain2 });
 
 pub unsafe extern "C" fn open(
-    _attr: *mut fi_fabric_attr,
-    _fabric: *mut *mut fid_fabric,
-    _context: *mut c_void,
+    attr: *mut fi_fabric_attr,
+    out: *mut *mut fid_fabric,
+    context: *mut c_void,
 ) -> c_int {
-    -FI_ENOSYS
+    // SAFETY: the pointers are as fi_fabric(3) says.
+    entry(|| unsafe {
+        let api_version = argument(attr)?.api_version;
+        let fid = fid_fabric { ops: table(&OPS), api_version, ..Default::default() };
+        Arc::new(Fabric).publish(fid, context, out)
+    })
 }

@@ -3,14 +3,27 @@
 //! An entry point converts its arguments, calls safe code inside [`guard::guard`], and converts
 //! the result. An error code that travels as a `c_int` is negative, ready to be returned.
 
+mod av;
+mod cntr;
+mod cq;
+mod domain;
+mod endpoint;
+mod eq;
+mod errno;
 mod fabric;
-pub mod guard;
-pub mod info;
-pub mod limits;
+mod guard;
+mod handle;
+mod info;
+mod limits;
 mod log;
-pub mod naming;
-pub mod params;
-pub mod stubs;
+mod mr;
+mod naming;
+mod params;
+mod stubs;
+mod transfer;
+mod trigger;
+mod wait;
+mod worker;
 
 use std::ffi::CStr;
 use std::sync::{LazyLock, Once};

@@ -157,7 +157,13 @@ impl Core {
         match taken {
             Some(receive) => self.begin_receive(from, receive, summary, offer, body),
             None => {
-                let offered = Offered { peer: from, generation, offer, bytes: Vec::new() };
+                let offered = Offered {
+                    member: self.member,
+                    peer: from,
+                    generation,
+                    offer,
+                    bytes: Vec::new(),
+                };
                 self.extend_unmatched(Box::new((envelope, offered)), body);
             }
         }
@@ -333,8 +339,8 @@ impl<T: Transport> Context<T> {
         }
         match outcome.fate {
             Fate::Matched(summary, Payload::Offered(offered)) => {
-                let Offered { peer, generation, offer, bytes } = *offered;
-                if core.links[peer].generation == generation {
+                let Offered { member, peer, generation, offer, bytes } = *offered;
+                if member == core.member && core.links[peer].generation == generation {
                     core.begin_receive(peer, receive, summary, offer, &bytes);
                     wake(&mut core.sleeper);
                     self.pump();

@@ -245,7 +245,8 @@ impl Reporter {
         }
     }
 
-    pub(crate) fn finished(&mut self, context: usize, flags: Flags, result: Result<(), Error>) {
+    /// Reports the end of an operation that has no more to say than its flags.
+    pub fn finished(&mut self, context: usize, flags: Flags, result: Result<(), Error>) {
         match result {
             Ok(()) => self.transmitted(context, flags),
             Err(error) => self.failed(Completion::new(context, flags.shown()), error, 0),

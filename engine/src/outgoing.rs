@@ -135,14 +135,14 @@ fn trimmed(spans: &Spans, len: usize) -> Spans {
 impl<T: Transport> Context<T> {
     /// Starts an operation, or queues it if the peer has no room. An inject is never queued: once
     /// accepted it must not depend on the application's polling.
-    pub fn submit(&mut self, request: Request) -> Result<(), Error> {
+    pub fn submit(&mut self, request: &Request) -> Result<(), Error> {
         request.validate()?;
         let peer = self.route(request.to)?;
         wake(&mut self.core.sleeper);
         let id = self.core.outgoing.next_id();
-        let mut outgoing = Outgoing::new(peer, &request);
+        let mut outgoing = Outgoing::new(peer, request);
         let started = match self.core.links[peer].is_clear(request.flags) {
-            true => self.start(id, &mut outgoing, &request),
+            true => self.start(id, &mut outgoing, request),
             false => Err(Again),
         };
         let queued = match started {
@@ -156,7 +156,7 @@ impl<T: Transport> Context<T> {
                     }
                     return Err(Error::Again);
                 }
-                outgoing.unstarted = Some(Box::new(request));
+                outgoing.unstarted = Some(Box::new(request.clone()));
                 true
             }
         };

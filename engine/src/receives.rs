@@ -74,6 +74,8 @@ const _: () = assert!(size_of::<(Label, Message)>() <= 56);
 
 /// A message of which the sender still has a part, or may.
 pub(crate) struct Offered {
+    /// The member of a shared queue whose transport `peer` belongs to.
+    pub member: u32,
     pub peer: Peer,
     pub generation: u32,
     pub offer: Offer,

@@ -73,7 +73,7 @@ impl<T: Transport> Context<T> {
                 return Ok(());
             }
         }
-        self.submit(Request {
+        self.submit(&Request {
             to,
             local: buffers.into(),
             action: Action::Send { tag },

@@ -15,7 +15,7 @@ use crate::guard::guard;
 use crate::naming::{Ends, Query};
 use crate::{NAME, VERSION, params};
 use offer::{Attributes, Mismatch, offer};
-pub use offer::{RX_OP_FLAGS, TX_OP_FLAGS, mr_mode_bits};
+pub use offer::{FREE_ORDERS, RX_OP_FLAGS, TX_OP_FLAGS, mr_mode_bits};
 
 /// # Safety
 /// The arguments are as fi_getinfo(3) describes them.

@@ -47,7 +47,7 @@ pub const TX_OP_FLAGS: u64 =
 pub const RX_OP_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV;
 
 /// The other orders make large RMA transfers wait for each other, so they must be asked for.
-const FREE_ORDERS: u64 = FI_ORDER_SAS
+pub const FREE_ORDERS: u64 = FI_ORDER_SAS
     | (FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW);
 const ALL_ORDERS: u64 = FREE_ORDERS
     | FI_ORDER_STRICT

@@ -9,18 +9,11 @@ mod resolve;
 
 use std::net::SocketAddr;
 
-use transport::Address;
+pub use engine::Name;
 
 pub use format::Format;
 pub use listener::{Listener, lookup};
 pub use resolve::{Ends, Query, resolve};
-
-/// What an application may call an endpoint.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Name {
-    Native(Address),
-    Socket(SocketAddr),
-}
 
 /// The text for `fi_av_straddr`. Socket addresses are spelt as fi_getinfo(3) has them.
 pub fn straddr(name: Name) -> String {

@@ -1,0 +1,214 @@
+//! Completion queues. Reading one is what drives the endpoints that are bound to it.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use engine::{Completion, CompletionQueue, Failure, Nothing};
+use libfabric_sys::*;
+
+use crate::domain::Domain;
+use crate::guard::guard;
+use crate::handle::{Object, argument, close, entry, require, table};
+use crate::wait::{self, Bell, Waitable};
+use crate::worker::Workers;
+use crate::{errno, ops, shared_object};
+
+pub struct Queue {
+    pub domain: Arc<Domain>,
+    pub entries: Arc<CompletionQueue>,
+    pub workers: Workers,
+    /// The size of an entry in the application's format.
+    stride: usize,
+    bell: Arc<Bell>,
+    signalled: AtomicBool,
+}
+
+static FID_OPS: fi_ops = ops!(fi_ops {
+    close: close::<Arc<Queue>>,
+    control: wait::control::<Queue>,
+} stubs { bind, ops_open, tostr, ops_set });
+shared_object!(Queue, fid_cq, FI_CLASS_CQ, FID_OPS);
+
+static OPS: fi_ops_cq = ops!(fi_ops_cq {
+    read: read,
+    readfrom: read_from,
+    readerr: read_error,
+    sread: wait_and_read,
+    sreadfrom: wait_and_read_from,
+    signal: signal,
+    strerror: errno::strerror,
+});
+
+const _: () = {
+    use std::mem::offset_of;
+    type Entry = fi_cq_tagged_entry;
+    assert!(offset_of!(Completion, flags) == offset_of!(Entry, flags));
+    assert!(offset_of!(Completion, len) == offset_of!(Entry, len));
+    assert!(offset_of!(Completion, buffer) == offset_of!(Entry, buf));
+    assert!(offset_of!(Completion, data) == offset_of!(Entry, data));
+    assert!(offset_of!(Completion, tag) == offset_of!(Entry, tag));
+    assert!(engine::NO_SOURCE == FI_ADDR_NOTAVAIL);
+};
+
+pub unsafe extern "C" fn open(
+    domain: *mut fid_domain,
+    attr: *mut fi_cq_attr,
+    out: *mut *mut fid_cq,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the pointers are as fi_cq(3) says.
+    entry(|| unsafe {
+        let (domain, attr) = (Arc::<Domain>::of(domain), argument(attr)?);
+        require(attr.flags & !FI_AFFINITY == 0, FI_EBADFLAGS)?;
+        let stride = match attr.format {
+            FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => size_of::<fi_cq_entry>(),
+            FI_CQ_FORMAT_MSG => size_of::<fi_cq_msg_entry>(),
+            FI_CQ_FORMAT_DATA => size_of::<fi_cq_data_entry>(),
+            FI_CQ_FORMAT_TAGGED => size_of::<fi_cq_tagged_entry>(),
+            _ => return Err(-FI_EINVAL),
+        };
+        let queue = Queue {
+            domain: domain.clone(),
+            entries: Arc::new(CompletionQueue::new(domain.threading)),
+            workers: Workers::new(domain.threading),
+            stride,
+            bell: Bell::new(attr.wait_obj)?,
+            signalled: AtomicBool::new(false),
+        };
+        Arc::new(queue).publish(fid_cq { ops: table(&OPS), ..Default::default() }, context, out)
+    })
+}
+
+impl Queue {
+    /// # Safety
+    /// `buffer` has room for `count` entries, and so has `sources` unless it is null.
+    #[inline(always)]
+    unsafe fn read(&self, buffer: *mut c_void, count: usize, sources: *mut fi_addr_t) -> isize {
+        if buffer.is_null() && count != 0 {
+            return -FI_EINVAL as isize;
+        }
+        let moved = self.workers.progress() | self.domain.triggers.fire();
+        // SAFETY: the caller's promise, and each format is a prefix of `Completion`.
+        let read = self.entries.read(count, |position, completion| unsafe {
+            let from = std::ptr::from_ref(completion).cast::<u8>();
+            let to = buffer.cast::<u8>().add(position * self.stride);
+            match self.stride == size_of::<fi_cq_tagged_entry>() {
+                true => to.copy_from_nonoverlapping(from, size_of::<fi_cq_tagged_entry>()),
+                false => to.copy_from_nonoverlapping(from, self.stride),
+            }
+            if !sources.is_null() {
+                sources.add(position).write(completion.source);
+            }
+        });
+        // A probe that misses gives an error entry, and a loop of those is idle too.
+        self.workers.pace(moved || read.is_ok());
+        match read {
+            Ok(count) => count as isize,
+            Err(Nothing::Empty) => -FI_EAGAIN as isize,
+            Err(Nothing::FailureIsNext) => -FI_EAVAIL as isize,
+        }
+    }
+}
+
+impl Waitable for Queue {
+    fn bell(&self) -> &Arc<Bell> {
+        &self.bell
+    }
+
+    fn arm(&self) -> Duration {
+        let longest = self.workers.arm(&self.bell).min(self.domain.triggers.longest_sleep());
+        if self.entries.arm(&self.bell.clone().into()) { longest } else { Duration::ZERO }
+    }
+}
+
+unsafe extern "C" fn read(cq: *mut fid_cq, buffer: *mut c_void, count: usize) -> isize {
+    // SAFETY: the pointers are as fi_cq(3) says.
+    guard(|| unsafe { Arc::<Queue>::of(cq).read(buffer, count, null_mut()) })
+}
+
+#[inline(never)]
+unsafe extern "C" fn read_from(
+    cq: *mut fid_cq,
+    buffer: *mut c_void,
+    count: usize,
+    sources: *mut fi_addr_t,
+) -> isize {
+    // SAFETY: the pointers are as fi_cq(3) says.
+    guard(|| unsafe { Arc::<Queue>::of(cq).read(buffer, count, sources) })
+}
+
+unsafe extern "C" fn wait_and_read(
+    cq: *mut fid_cq,
+    buffer: *mut c_void,
+    count: usize,
+    condition: *const c_void,
+    timeout: c_int,
+) -> isize {
+    // SAFETY: the same arguments, and no sources.
+    unsafe { wait_and_read_from(cq, buffer, count, null_mut(), condition, timeout) }
+}
+
+/// fi_cq(3) lets a provider treat the condition as a hint, and we return the first entries.
+unsafe extern "C" fn wait_and_read_from(
+    cq: *mut fid_cq,
+    buffer: *mut c_void,
+    count: usize,
+    sources: *mut fi_addr_t,
+    _condition: *const c_void,
+    timeout: c_int,
+) -> isize {
+    // SAFETY: the pointers are as fi_cq(3) says.
+    guard(|| unsafe {
+        let (queue, nothing) = (Arc::<Queue>::of(cq), -FI_EAGAIN as isize);
+        let attempt = || {
+            let read = read_from(cq, buffer, count, sources);
+            (read != nothing || queue.signalled.swap(false, SeqCst)).then_some(read)
+        };
+        queue.wait(timeout, attempt).unwrap_or(nothing)
+    })
+}
+
+unsafe extern "C" fn signal(cq: *mut fid_cq) -> c_int {
+    entry(|| {
+        // SAFETY: this is in a queue's table.
+        let queue = unsafe { Arc::<Queue>::of(cq) };
+        queue.signalled.store(true, SeqCst);
+        queue.bell.ring();
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn read_error(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags: u64) -> isize {
+    // SAFETY: the pointers are as fi_cq(3) says. The entry is as long as the application's version
+    // of it, so it is written field by field.
+    guard(|| unsafe {
+        let queue = Arc::<Queue>::of(cq);
+        if out.is_null() {
+            return -FI_EINVAL as isize;
+        }
+        let Some(Failure { completion, error, overflow }) = queue.entries.read_failure() else {
+            return -FI_EAGAIN as isize;
+        };
+        (*out).op_context = completion.context as _;
+        (*out).flags = completion.flags.bits();
+        (*out).len = completion.len;
+        (*out).buf = completion.buffer as _;
+        (*out).data = completion.data;
+        (*out).tag = completion.tag;
+        (*out).olen = overflow;
+        ((*out).err, (*out).prov_errno) = errno::codes(error);
+        // There is no error data. A buffer that the application brought for it stays its own.
+        let api = queue.domain.api_version;
+        if api < version(1, 5) || std::ptr::replace(&raw mut (*out).err_data_size, 0) == 0 {
+            (*out).err_data = null_mut();
+        }
+        if api >= version(1, 20) {
+            (*out).src_addr = completion.source;
+        }
+        1
+    })
+}

@@ -1,0 +1,86 @@
+//! The domain: the threading model, the memory regions, and a list of all that can make progress.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use engine::Regions;
+use libfabric_sys::*;
+use settings::Settings;
+use transport::Threading;
+
+use crate::eq::EventQueue;
+use crate::fabric::Fabric;
+use crate::handle::{Object, argument, close, entry, require, table};
+use crate::naming::Format;
+use crate::trigger::Triggers;
+use crate::worker::Workers;
+use crate::{av, cntr, cq, endpoint, info, mr, ops, params, shared_object, transfer};
+
+pub struct Domain {
+    _fabric: Arc<Fabric>,
+    pub settings: &'static Settings,
+    /// The version that the application was written for, which sets the size of its structs.
+    pub api_version: u32,
+    pub threading: Threading,
+    pub format: Format,
+    pub mr_mode: c_int,
+    pub regions: Arc<Regions>,
+    pub workers: Workers,
+    pub triggers: Triggers,
+}
+
+static FID_OPS: fi_ops = ops!(fi_ops { close: close::<Arc<Domain>>, bind: bind } stubs { control, ops_open, tostr, ops_set });
+shared_object!(Domain, fid_domain, FI_CLASS_DOMAIN, FID_OPS);
+
+static OPS: fi_ops_domain = ops!(fi_ops_domain {
+    av_open: av::open,
+    cq_open: cq::open,
+    cntr_open: cntr::open,
+    endpoint: endpoint::open,
+    scalable_ep: endpoint::scalable::open,
+    stx_ctx: endpoint::shared::open_transmit,
+    srx_ctx: endpoint::shared::open_receive,
+    query_atomic: transfer::atomic::query,
+} stubs { poll_open, query_collective, endpoint2 });
+
+pub unsafe extern "C" fn open(
+    fabric: *mut fid_fabric,
+    info: *mut fi_info,
+    out: *mut *mut fid_domain,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the pointers are as fi_domain(3) says. `fi_domain_attr` has grown between versions,
+    // so it is read field by field.
+    entry(|| unsafe {
+        let info = argument(info)?;
+        let attr = info.domain_attr;
+        require(!attr.is_null(), FI_EINVAL)?;
+        let threading = match (*attr).threading {
+            // The application has promised to serialise its calls into the domain.
+            FI_THREAD_DOMAIN => Threading::serialised(),
+            _ => Threading::SHARED,
+        };
+        let domain = Domain {
+            _fabric: Arc::<Fabric>::of(fabric).clone(),
+            settings: params::settings()?,
+            api_version: (*fabric).api_version,
+            threading,
+            format: Format::from_raw(info.addr_format).ok_or(-FI_EINVAL)?,
+            mr_mode: info::mr_mode_bits((*attr).mr_mode),
+            regions: Arc::new(Regions::new(threading)),
+            workers: Workers::new(threading),
+            triggers: Triggers::new(threading),
+        };
+        let fid = fid_domain { ops: table(&OPS), mr: table(&mr::OPS), ..Default::default() };
+        Arc::new(domain).publish(fid, context, out)
+    })
+}
+
+/// A domain has no events of its own, so an event queue is accepted and never written.
+unsafe extern "C" fn bind(_domain: *mut fid, other: *mut fid, flags: u64) -> c_int {
+    entry(|| {
+        // SAFETY: `other` is an open object.
+        require(unsafe { Arc::<EventQueue>::cast(other) }.is_some(), FI_EINVAL)?;
+        require(flags == 0, FI_EBADFLAGS)
+    })
+}

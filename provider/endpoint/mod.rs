@@ -1,0 +1,320 @@
+//! Endpoints: opening, binding, enabling and closing.
+//!
+//! A plain endpoint, each context of a scalable one, and a shared receive context are all a
+//! [`Port`]. An [`Endpoint`] is a handle on one with its own default flags, which makes aliases.
+
+mod name;
+mod options;
+mod post;
+pub mod scalable;
+pub mod shared;
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use engine::{Binding, Config, Flags};
+use libfabric_sys::*;
+use parking_lot::Mutex;
+use transport::Identity;
+
+use self::name::Naming;
+pub use self::post::Operation;
+use self::scalable::Scalable;
+use self::shared::{Members, SharedTransmit};
+use crate::av::AddressVector;
+use crate::cntr::Counter;
+use crate::cq::Queue;
+use crate::domain::Domain;
+use crate::eq::EventQueue;
+use crate::handle::{Object, Result, argument, close, entry, is_shared, require, table};
+use crate::worker::{Transports, Worker, Workers, open_transports};
+use crate::{limits, ops, transfer};
+
+pub struct Endpoint {
+    /// The port's worker and whether it heeds sources, one load nearer the small-message path.
+    worker: Arc<Worker>,
+    directed: bool,
+    transmit_flags: AtomicU64,
+    receive_flags: AtomicU64,
+    pub port: Arc<Port>,
+    /// Shared with this endpoint's aliases, which must close before it.
+    aliases: Arc<()>,
+    is_alias: bool,
+}
+
+pub struct Port {
+    pub domain: Arc<Domain>,
+    pub worker: Arc<Worker>,
+    caps: u64,
+    role: Role,
+    pub bound: Mutex<Bound>,
+}
+
+enum Role {
+    Plain(Naming),
+    ContextOf(Arc<Scalable>),
+    /// Its worker has no transport, and only holds the receives that the members share.
+    SharedReceive(Members),
+}
+
+/// The objects that a port keeps open.
+#[derive(Default)]
+pub struct Bound {
+    pub enabled: bool,
+    pub av: Option<Arc<AddressVector>>,
+    pub events: Option<Arc<EventQueue>>,
+    queues: Vec<Arc<Queue>>,
+    counters: Vec<Arc<Counter>>,
+    shared_transmit: Option<Arc<SharedTransmit>>,
+    shared_receive: Option<Arc<Port>>,
+}
+
+impl Bound {
+    fn drivers(&self) -> impl Iterator<Item = &Workers> {
+        let queues = self.queues.iter().map(|queue| &queue.workers);
+        queues.chain(self.counters.iter().map(|counter| &counter.workers))
+    }
+}
+
+/// What an `fi_info` asks of an endpoint.
+#[derive(Clone, Copy)]
+struct Attributes {
+    caps: u64,
+    transmit_flags: u64,
+    receive_flags: u64,
+    config: Config,
+}
+
+impl Attributes {
+    /// # Safety
+    /// The attributes of `info` are valid or null.
+    unsafe fn read(domain: &Domain, info: &fi_info) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let (tx, rx, ep) =
+            unsafe { (argument(info.tx_attr)?, argument(info.rx_attr)?, argument(info.ep_attr)?) };
+        require(matches!(ep.type_, FI_EP_RDM | FI_EP_UNSPEC), FI_EINVAL)?;
+        Ok(Self::new(domain, info.caps, tx, rx))
+    }
+
+    fn new(domain: &Domain, caps: u64, tx: &fi_tx_attr, rx: &fi_rx_attr) -> Self {
+        let config = Config {
+            report_source: caps & FI_SOURCE != 0,
+            ordered: tx.msg_order & !crate::info::FREE_ORDERS != 0,
+            backlog: tx.size.clamp(limits::TX_SIZE, limits::MAX_QUEUE_SIZE) as u32,
+            unexpected_limit: domain.settings.unexpected_limit,
+        };
+        Self { caps, transmit_flags: tx.op_flags, receive_flags: rx.op_flags, config }
+    }
+
+    fn worker(&self, domain: &Domain, who: Identity, transports: Transports) -> Arc<Worker> {
+        Worker::new(who, transports, self.config, domain.regions.clone(), domain.threading)
+    }
+
+    fn open_worker(&self, domain: &Domain, who: Identity) -> Result<Arc<Worker>> {
+        Ok(self.worker(domain, who, open_transports(who, domain.settings)?))
+    }
+}
+
+impl Object for Endpoint {
+    type Fid = fid_ep;
+    const CLASS: usize = FI_CLASS_EP;
+
+    fn ops() -> &'static fi_ops {
+        static OPS: fi_ops = ops!(fi_ops {
+            close: close::<Endpoint>,
+            bind: bind,
+            control: options::control,
+        } stubs { ops_open, tostr, ops_set });
+        &OPS
+    }
+
+    fn is_busy(&self) -> bool {
+        let has_members = matches!(&self.port.role, Role::SharedReceive(members) if members.any());
+        !self.is_alias && (is_shared(&self.aliases) || has_members)
+    }
+}
+
+impl Endpoint {
+    fn new(domain: &Arc<Domain>, worker: Arc<Worker>, attributes: &Attributes, role: Role) -> Self {
+        let (domain, caps) = (domain.clone(), attributes.caps);
+        Self {
+            worker: worker.clone(),
+            directed: caps & FI_DIRECTED_RECV != 0,
+            transmit_flags: attributes.transmit_flags.into(),
+            receive_flags: attributes.receive_flags.into(),
+            port: Arc::new(Port { domain, worker, caps, role, bound: Mutex::default() }),
+            aliases: Arc::default(),
+            is_alias: false,
+        }
+    }
+
+    /// # Safety
+    /// As for [`Object::publish`].
+    unsafe fn hand_over(self, class: usize, context: *mut c_void, out: *mut *mut fid_ep) -> Result {
+        let fid = fid_ep {
+            ops: table(&options::OPS),
+            cm: table(&name::OPS),
+            msg: table(&transfer::message::OPS),
+            rma: table(&transfer::rma::OPS),
+            tagged: table(&transfer::tagged::OPS),
+            atomic: table(&transfer::atomic::OPS),
+            ..Default::default()
+        };
+        // SAFETY: the caller's promise, and `publish` has stored a handle in `out` if it succeeds.
+        unsafe { self.publish(fid, context, out).map(|()| (**out).fid.fclass = class) }
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        if !self.is_alias {
+            self.port.close();
+        }
+    }
+}
+
+pub unsafe extern "C" fn open(
+    domain: *mut fid_domain,
+    info: *mut fi_info,
+    out: *mut *mut fid_ep,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the pointers are as fi_endpoint(3) says.
+    entry(|| unsafe {
+        let (domain, info) = (Arc::<Domain>::of(domain), argument(info)?);
+        let attributes = Attributes::read(domain, info)?;
+        let worker = attributes.open_worker(domain, Identity::fresh())?;
+        let naming = Naming::open(domain, info, worker.context.lock().address())?;
+        Endpoint::new(domain, worker, &attributes, Role::Plain(naming)).hand_over(
+            FI_CLASS_EP,
+            context,
+            out,
+        )
+    })
+}
+
+unsafe extern "C" fn bind(endpoint: *mut fid, other: *mut fid, flags: u64) -> c_int {
+    // SAFETY: this is in an endpoint's table, and `other` is an open object.
+    entry(|| unsafe {
+        let port = &Endpoint::of(endpoint).port;
+        let mut bound = port.bound.lock();
+        if let Some(events) = Arc::<EventQueue>::cast(other) {
+            return set_once(&mut bound.events, events);
+        }
+        require(!bound.enabled, FI_EOPBADSTATE)?;
+        if let Some(av) = Arc::<AddressVector>::cast(other) {
+            port.check_domain(&av.domain).and_then(|()| set_once(&mut bound.av, av))
+        } else if let Some(queue) = Arc::<Queue>::cast(other) {
+            port.bind_queue(queue, flags).map(|()| bound.queues.push(queue.clone()))
+        } else if let Some(counter) = Arc::<Counter>::cast(other) {
+            port.bind_counter(counter, flags).map(|()| bound.counters.push(counter.clone()))
+        } else if let Some(shared) = Arc::<SharedTransmit>::cast(other) {
+            port.check_domain(&shared.domain)
+                .and_then(|()| set_once(&mut bound.shared_transmit, shared))
+        } else {
+            let shared = &Endpoint::cast(other).ok_or(-FI_EINVAL)?.port;
+            port.check_domain(&shared.domain)?;
+            require(bound.shared_receive.is_none(), FI_EINVAL)?;
+            shared.admit(port)?;
+            set_once(&mut bound.shared_receive, shared)
+        }
+    })
+}
+
+fn set_once<T>(place: &mut Option<Arc<T>>, object: &Arc<T>) -> Result {
+    require(Arc::ptr_eq(place.get_or_insert_with(|| object.clone()), object), FI_EINVAL)
+}
+
+impl Port {
+    fn check_domain(&self, other: &Arc<Domain>) -> Result {
+        require(Arc::ptr_eq(&self.domain, other), FI_EDOMAIN)
+    }
+
+    fn bind_queue(&self, queue: &Queue, flags: u64) -> Result {
+        self.check_domain(&queue.domain)?;
+        let directions = flags & !FI_SELECTIVE_COMPLETION;
+        require(directions != 0 && directions & !(FI_TRANSMIT | FI_RECV) == 0, FI_EBADFLAGS)?;
+        let mut context = self.worker.context.lock();
+        let reporter = context.reporter();
+        let both = [(FI_TRANSMIT, &mut reporter.transmit), (FI_RECV, &mut reporter.receive)];
+        let chosen: Vec<_> =
+            both.into_iter().filter(|(direction, _)| flags & direction != 0).collect();
+        require(chosen.iter().all(|(_, binding)| binding.queue.is_none()), FI_EINVAL)?;
+        for (_, binding) in chosen {
+            *binding =
+                Binding { queue: Some(queue.entries.clone()), selective: flags != directions };
+        }
+        Ok(())
+    }
+
+    fn bind_counter(&self, counter: &Counter, flags: u64) -> Result {
+        self.check_domain(&counter.domain)?;
+        let countable = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+        require(flags & !countable == 0, FI_EBADFLAGS)?;
+        let (mut context, events) = (self.worker.context.lock(), Flags::from_bits_truncate(flags));
+        require(events.iter().all(|event| context.reporter().counter(event).is_none()), FI_EINVAL)?;
+        events
+            .iter()
+            .for_each(|event| *context.reporter().counter(event) = Some(counter.counts.clone()));
+        Ok(())
+    }
+
+    /// `FI_SEND` and `FI_RECV`, as far as the capabilities let this port start operations.
+    fn directions(&self) -> u64 {
+        const MODIFIERS: u64 =
+            FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+        let has = |kinds, modifiers| {
+            self.caps & kinds != 0 && (self.caps & modifiers != 0 || self.caps & MODIFIERS == 0)
+        };
+        let messages = FI_MSG | FI_TAGGED | FI_COLLECTIVE;
+        let sends = has(messages, FI_SEND) || has(FI_RMA | FI_ATOMIC, FI_READ | FI_WRITE);
+        (u64::from(sends) * FI_SEND) | (u64::from(has(messages, FI_RECV)) * FI_RECV)
+    }
+
+    fn enable(&self) -> Result {
+        let mut bound = self.bound.lock();
+        let naming = match &self.role {
+            _ if bound.enabled => return Ok(()),
+            Role::SharedReceive(_) => return Ok(()),
+            Role::Plain(naming) => naming,
+            Role::ContextOf(parent) => {
+                bound.av = bound.av.take().or_else(|| parent.av.lock().clone());
+                &parent.naming
+            }
+        };
+        let av = bound.av.as_ref().ok_or(-FI_ENOAV)?;
+        let (mut context, mut directions) = (self.worker.context.lock(), self.directions());
+        require(
+            directions & FI_SEND == 0 || context.reporter().transmit.queue.is_some(),
+            FI_ENOCQ,
+        )?;
+        require(directions & FI_RECV == 0 || context.reporter().receive.queue.is_some(), FI_ENOCQ)?;
+        context.bind_av(av.table.clone());
+        naming.announce(&mut context);
+        drop(context);
+        bound.drivers().chain([&self.domain.workers]).for_each(|workers| workers.add(&self.worker));
+        if bound.shared_receive.is_some() {
+            directions &= !FI_RECV;
+        }
+        self.worker.permit(directions);
+        bound.enabled = true;
+        Ok(())
+    }
+
+    fn close(self: &Arc<Self>) {
+        self.worker.permit(0);
+        self.domain.triggers.withdraw(self, |_| true);
+        let bound = std::mem::take(&mut *self.bound.lock());
+        bound
+            .drivers()
+            .chain([&self.domain.workers])
+            .for_each(|workers| workers.remove(&self.worker));
+        if let Some(shared) = &bound.shared_receive {
+            shared.dismiss(self);
+        }
+        if !matches!(self.role, Role::SharedReceive(_)) {
+            self.worker.close(self.domain.settings);
+        }
+    }
+}

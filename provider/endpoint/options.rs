@@ -1,0 +1,142 @@
+//! An endpoint's control commands and options, and `fi_cancel`.
+
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::Ordering::Relaxed;
+
+use engine::Error;
+use libfabric_sys::*;
+
+use super::Endpoint;
+use crate::handle::{Object, Result, argument, entry, give, give_bytes, require};
+use crate::info::{RX_OP_FLAGS, TX_OP_FLAGS};
+use crate::limits::{INJECT_SIZE, MAX_MSG_SIZE};
+use crate::ops;
+
+pub static OPS: fi_ops_ep = ops!(fi_ops_ep {
+    cancel: cancel,
+    getopt: get_option,
+    setopt: set_option,
+} stubs { tx_ctx, rx_ctx, rx_size_left, tx_size_left });
+
+pub unsafe extern "C" fn control(handle: *mut fid, command: c_int, arg: *mut c_void) -> c_int {
+    // SAFETY: this is in an endpoint's table, and `arg` is as fi_endpoint(3) says for each command.
+    entry(|| unsafe {
+        let endpoint = Endpoint::of(handle);
+        match command {
+            FI_ENABLE => endpoint.port.enable(),
+            FI_GETOPSFLAG => match *argument(arg.cast::<u64>())? & (FI_TRANSMIT | FI_RECV) {
+                FI_TRANSMIT => give(arg.cast(), endpoint.transmit_flags()),
+                FI_RECV => give(arg.cast(), endpoint.receive_flags()),
+                _ => Err(-FI_EINVAL),
+            },
+            FI_SETOPSFLAG => endpoint.set_flags(*argument(arg.cast())?),
+            FI_ALIAS => {
+                let (request, alias) = (argument(arg.cast::<fi_alias>())?, endpoint.alias());
+                alias.set_flags(request.flags)?;
+                alias.hand_over((*handle).fclass, (*handle).context, request.fid.cast())
+            }
+            _ => Err(-FI_ENOSYS),
+        }
+    })
+}
+
+impl Endpoint {
+    fn alias(&self) -> Self {
+        Self {
+            worker: self.worker.clone(),
+            directed: self.directed,
+            transmit_flags: self.transmit_flags().into(),
+            receive_flags: self.receive_flags().into(),
+            port: self.port.clone(),
+            aliases: self.aliases.clone(),
+            is_alias: true,
+        }
+    }
+
+    /// `flags` names one direction and its new default flags.
+    fn set_flags(&self, flags: u64) -> Result {
+        let (place, allowed) = match flags & (FI_TRANSMIT | FI_RECV) {
+            FI_TRANSMIT => (&self.transmit_flags, TX_OP_FLAGS | FI_FENCE),
+            FI_RECV => (&self.receive_flags, RX_OP_FLAGS),
+            _ => return Err(-FI_EINVAL),
+        };
+        let flags = flags & !(FI_TRANSMIT | FI_RECV);
+        require(flags & !(allowed | FI_TRIGGER) == 0, FI_EBADFLAGS)?;
+        place.store(flags, Relaxed);
+        Ok(())
+    }
+}
+
+/// Only receives that have not matched and operations that await a trigger can be cancelled.
+unsafe extern "C" fn cancel(handle: *mut fid, context: *mut c_void) -> isize {
+    let result = entry(|| {
+        // SAFETY: this is in an endpoint's table.
+        let (port, context) = (unsafe { &Endpoint::of(handle).port }, context as usize);
+        require(port.worker.is_ours(), FI_EOPBADSTATE)?;
+        for operation in
+            port.domain.triggers.withdraw(port, |operation| operation.context() == context)
+        {
+            port.report_failure(&operation, Error::Canceled);
+        }
+        port.reporter().context.lock().cancel(context);
+        Ok(())
+    });
+    result as isize
+}
+
+/// The value of an option that reports a limit.
+fn limit(option: c_int) -> Result<usize> {
+    match option {
+        FI_OPT_MAX_MSG_SIZE | FI_OPT_MAX_TAGGED_SIZE | FI_OPT_MAX_RMA_SIZE => Ok(MAX_MSG_SIZE),
+        FI_OPT_INJECT_MSG_SIZE | FI_OPT_INJECT_TAGGED_SIZE | FI_OPT_INJECT_RMA_SIZE => {
+            Ok(INJECT_SIZE)
+        }
+        FI_OPT_MAX_ATOMIC_SIZE | FI_OPT_INJECT_ATOMIC_SIZE => Ok(engine::MAX_ATOMIC),
+        _ => Err(-FI_ENOPROTOOPT),
+    }
+}
+
+unsafe extern "C" fn get_option(
+    handle: *mut fid,
+    level: c_int,
+    option: c_int,
+    value: *mut c_void,
+    len: *mut usize,
+) -> c_int {
+    // SAFETY: the pointers are as fi_endpoint(3) says.
+    entry(|| unsafe {
+        require(level == FI_OPT_ENDPOINT, FI_ENOPROTOOPT)?;
+        let context = Endpoint::of(handle).worker.context.lock();
+        let size = match option {
+            FI_OPT_MIN_MULTI_RECV => context.receives().lock().min_multi_receive,
+            _ => limit(option)?,
+        };
+        require(give_bytes(value, len, &size.to_ne_bytes())?, FI_ETOOSMALL)
+    })
+}
+
+unsafe extern "C" fn set_option(
+    handle: *mut fid,
+    level: c_int,
+    option: c_int,
+    value: *const c_void,
+    len: usize,
+) -> c_int {
+    // SAFETY: the pointers are as fi_endpoint(3) says.
+    entry(|| unsafe {
+        require(level == FI_OPT_ENDPOINT, FI_ENOPROTOOPT)?;
+        let size = || {
+            require(len == size_of::<usize>(), FI_EINVAL)
+                .and_then(|()| argument(value.cast::<usize>()).copied())
+        };
+        let context = Endpoint::of(handle).worker.context.lock();
+        match option {
+            FI_OPT_MIN_MULTI_RECV => context.receives().lock().min_multi_receive = size()?,
+            // We make no CUDA calls, permitted or not.
+            FI_OPT_CUDA_API_PERMITTED => {}
+            // The application may promise to stay below a limit, which changes nothing for us.
+            _ => require(limit(option)? >= size()?, FI_EINVAL)?,
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,77 @@
+//! fi_tagged(3). The short forms are what MPIs time, so each gets its own copy of the whole path.
+
+use super::*;
+use crate::handle::argument;
+use crate::ops;
+
+pub static OPS: fi_ops_tagged = ops!(fi_ops_tagged {
+    recv: recv,
+    recvv: recvv,
+    recvmsg: recvmsg,
+    send: send_one,
+    sendv: sendv,
+    sendmsg: sendmsg,
+    inject: inject,
+    senddata: senddata,
+    injectdata: injectdata,
+});
+
+const SEND: u64 = FI_TAGGED | FI_SEND;
+
+#[inline(always)]
+fn receiving(flags: u64) -> u64 {
+    FI_TAGGED | FI_RECV | flags & RECEIVE_FLAGS
+}
+
+calls! {
+    fn recv(ep, start: Mut, len: usize, _: Mut, from: u64, tag: u64, ignore: u64, context: Mut) {
+        let flags = receiving(ep.receive_flags());
+        ep.receive(from, &[buffer(start, len)?], tag, ignore, flags, context as usize)
+    }
+
+    fn recvv(
+        ep, iov: *const iovec, _: Descriptors, count: usize, from: u64, tag: u64, ignore: u64,
+        context: Mut,
+    ) {
+        receive(ep, from, &vector(iov, count)?, tag, ignore, receiving(ep.receive_flags()), context)
+    }
+
+    fn recvmsg(ep, msg: *const fi_msg_tagged, flags: u64) {
+        let msg = argument(msg)?;
+        let probing = flags & (FI_PEEK | FI_CLAIM | FI_DISCARD);
+        require(probing != FI_DISCARD && flags & FI_MULTI_RECV == 0, FI_EBADFLAGS)?;
+        // These move no data, and their vectors may be anything.
+        let count = if flags & (FI_PEEK | FI_DISCARD) == 0 { msg.iov_count } else { 0 };
+        let buffers = vector(msg.msg_iov, count)?;
+        // A claimed message is found by its context alone.
+        let from = if probing & !FI_DISCARD == FI_CLAIM { FI_ADDR_UNSPEC } else { msg.addr };
+        receive(ep, from, &buffers, msg.tag, msg.ignore, receiving(flags) | probing, msg.context)
+    }
+
+    fn send_one(ep, start: Const, len: usize, _: Mut, to: u64, tag: u64, context: Mut) {
+        ep.send(to, &[buffer(start, len)?], tag, 0, SEND | defaults(ep), context as usize)
+    }
+
+    fn sendv(ep, iov: *const iovec, _: Descriptors, count: usize, to: u64, tag: u64, context: Mut) {
+        send(ep, to, &vector(iov, count)?, tag, 0, SEND | defaults(ep), context)
+    }
+
+    fn sendmsg(ep, msg: *const fi_msg_tagged, flags: u64) {
+        let msg = argument(msg)?;
+        let buffers = vector(msg.msg_iov, msg.iov_count)?;
+        send(ep, msg.addr, &buffers, msg.tag, msg.data, SEND | checked(flags)?, msg.context)
+    }
+
+    fn senddata(ep, start: Const, len: usize, _: Mut, data: u64, to: u64, tag: u64, context: Mut) {
+        let flags = SEND | FI_REMOTE_CQ_DATA | defaults(ep);
+        ep.send(to, &[buffer(start, len)?], tag, data, flags, context as usize)
+    }
+
+    fn inject(ep, start: Const, len: usize, to: u64, tag: u64) {
+        ep.send(to, &[buffer(start, len)?], tag, 0, SEND | INJECT, 0)
+    }
+
+    fn injectdata(ep, start: Const, len: usize, data: u64, to: u64, tag: u64) {
+        ep.send(to, &[buffer(start, len)?], tag, data, SEND | INJECT | FI_REMOTE_CQ_DATA, 0)
+    }
+}

@@ -1,0 +1,165 @@
+//! An engine context on its real transports, and driving sets of them.
+
+use std::fmt::Write as _;
+use std::io::Write as _;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::{Duration, Instant};
+
+use engine::{Config, Receives, Regions};
+use libfabric_sys::{FI_ENODEV, FI_ENOSPC};
+use settings::Settings;
+use shm_backend::Shm;
+use transport::fork::Owner;
+use transport::{Fault, Identity, Lock, Mux, Threading, crowd};
+use verbs_backend::Verbs;
+
+use crate::errno;
+use crate::handle::Result;
+use crate::wait::{Alarm, Bell};
+
+pub type Transports = Mux<Shm, Verbs>;
+pub type Context = engine::Context<Transports>;
+
+/// Opens every transport that is allowed and works. Either one is enough.
+pub fn open_transports(who: Identity, settings: &Settings) -> Result<Transports> {
+    let allowed = &settings.transports;
+    let local = allowed.shm.then(|| Shm::open(who, settings.cma)).transpose();
+    let network =
+        if allowed.ud || allowed.rc { Verbs::open(who, settings) } else { Err(Fault::Unreachable) };
+    match (local, network) {
+        (Ok(None), Err(Fault::Unreachable)) => {
+            log::error!(
+                "FI_RSMLX_TRANSPORTS rules out shm, and no RDMA port is usable: `rsmlx doctor` says why"
+            );
+            Err(-FI_ENODEV)
+        }
+        (Ok(None), Err(cause)) => {
+            log::error!(
+                "FI_RSMLX_TRANSPORTS rules out shm, and the network cannot be used: {cause}"
+            );
+            Err(errno::code(cause))
+        }
+        (Ok(local), network) => Ok(Mux::new(local, network)),
+        (Err(error), Err(_)) => {
+            log::error!("{error}");
+            Err(-FI_ENOSPC)
+        }
+        (Err(error), network) => {
+            log::warn!("{error}; peers on this host will be reached through the adapter");
+            Ok(Mux::new(None, network))
+        }
+    }
+}
+
+pub struct Worker {
+    /// `FI_SEND` and `FI_RECV`, once the endpoint is enabled for them.
+    permits: AtomicU64,
+    owner: Owner,
+    pub context: Lock<Context>,
+    alarm: Arc<Alarm>,
+}
+
+impl Worker {
+    pub fn new(
+        who: Identity,
+        transports: Transports,
+        config: Config,
+        regions: Arc<Regions>,
+        threading: Threading,
+    ) -> Arc<Self> {
+        // SAFETY: a context's own receives are only ever reached under the context's lock.
+        let receives = Arc::new(Lock::new(unsafe { Threading::serialised() }, Receives::default()));
+        Arc::new(Self {
+            permits: AtomicU64::new(0),
+            owner: Owner::this_process(),
+            context: Lock::new(threading, Context::new(who, transports, config, regions, receives)),
+            alarm: Arc::default(),
+        })
+    }
+
+    #[inline(always)]
+    pub fn permits(&self, direction: u64) -> bool {
+        self.permits.load(Relaxed) & direction != 0 && self.is_ours()
+    }
+
+    pub fn permit(&self, directions: u64) {
+        self.permits.store(directions, Relaxed);
+    }
+
+    /// False in a forked child, which has none of the transports' memory.
+    #[inline(always)]
+    pub fn is_ours(&self) -> bool {
+        self.owner.is_this_process()
+    }
+
+    /// True if anything moved. A context that another thread holds is left to that thread.
+    #[inline(always)]
+    pub fn progress(&self) -> bool {
+        self.is_ours() && self.context.try_lock().is_some_and(|mut context| context.progress())
+    }
+
+    /// Has `bell` rung when there is work, and returns the longest safe sleep.
+    pub fn arm(&self, bell: &Arc<Bell>) -> Duration {
+        if !self.is_ours() {
+            return Duration::MAX;
+        }
+        self.alarm.add(bell);
+        self.context.lock().arm(&self.alarm.clone().into())
+    }
+
+    /// Delivers what was sent, and prints the statistics if the user wants them.
+    pub fn close(&self, settings: &Settings) {
+        let mut context = self.context.lock();
+        context.close(Instant::now() + settings.close_timeout);
+        if settings.stats {
+            let mut line = String::from("rsmlx:");
+            context.counters(&mut |name, value| _ = write!(line, " {name}={value}"));
+            // One write, so that the lines of ranks do not mix. Nowhere is left to report a failure.
+            let _ = std::io::stderr().write_all((line + "\n").as_bytes());
+        }
+    }
+}
+
+/// The workers that reading a queue or a counter drives.
+pub struct Workers {
+    list: Lock<Vec<Arc<Worker>>>,
+    /// Polls in a row that found nothing. Threads may lose each other's updates without harm.
+    idle: AtomicU32,
+}
+
+impl Workers {
+    pub fn new(threading: Threading) -> Self {
+        Self { list: Lock::new(threading, Vec::new()), idle: AtomicU32::new(0) }
+    }
+
+    pub fn add(&self, worker: &Arc<Worker>) {
+        let mut list = self.list.lock();
+        if !list.iter().any(|known| Arc::ptr_eq(known, worker)) {
+            list.push(worker.clone());
+        }
+    }
+
+    pub fn remove(&self, worker: &Arc<Worker>) {
+        self.list.lock().retain(|known| !Arc::ptr_eq(known, worker));
+    }
+
+    /// True if anything moved.
+    #[inline(always)]
+    pub fn progress(&self) -> bool {
+        let list = self.list.try_lock();
+        list.is_some_and(|list| list.iter().fold(false, |moved, worker| moved | worker.progress()))
+    }
+
+    /// Ends a poll. If it was not `fruitful`, this may give the CPU to a thread that needs it.
+    #[inline(always)]
+    pub fn pace(&self, fruitful: bool) {
+        self.idle.store(if fruitful { 0 } else { crowd::idle(self.idle.load(Relaxed)) }, Relaxed);
+    }
+
+    /// As [`Worker::arm`], for all of them.
+    pub fn arm(&self, bell: &Arc<Bell>) -> Duration {
+        self.list.lock().iter().map(|worker| worker.arm(bell)).min().unwrap_or(Duration::MAX)
+    }
+}
