@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
-use transport::{Address, Lock, Threading};
+use transport::{Address, Guard, Lock, Threading};
 
 use crate::Error;
 
@@ -20,7 +20,25 @@ pub enum Name {
     Socket(SocketAddr),
 }
 
+/// Names that are kept where other processes read and change them too.
+pub trait SharedNames: Send + Sync {
+    /// Returns the lowest index that was free.
+    fn insert(&self, name: Name) -> Result<usize, Error>;
+    fn remove(&self, index: usize) -> Result<(), Error>;
+    fn get(&self, index: usize) -> Option<Name>;
+    /// No index from this on is in use.
+    fn extent(&self) -> usize;
+    /// Counts of insertions and of removals, by anybody.
+    fn changes(&self) -> [u32; 2];
+}
+
+/// Set in the epoch of a shared vector and in none that a context remembers. So every use of such
+/// a vector asks whether it has changed, and no other vector pays for that.
+const SHARED: u32 = 1 << 31;
+
 pub struct AddressVector {
+    /// Stands in for `Table::names`.
+    shared: Option<Box<dyn SharedNames>>,
     table: Lock<Table>,
     /// Changes whenever an index stops meaning what it did, so that contexts can cache routes.
     epoch: AtomicU32,
@@ -37,6 +55,8 @@ struct Table {
     aliases: FxHashMap<u64, SmallVec<[SocketAddr; 1]>>,
     /// Built when the first completion asks for its source.
     indices: Option<FxHashMap<Key, usize>>,
+    /// The changes to shared names that the rest of this allows for.
+    changes: [u32; 2],
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -57,11 +77,18 @@ impl From<&Name> for Key {
 impl AddressVector {
     pub fn new(threading: Threading, context_bits: u32) -> Self {
         let table = Lock::new(threading, Table::default());
-        Self { table, epoch: AtomicU32::new(0), context_bits }
+        Self { shared: None, table, epoch: AtomicU32::new(0), context_bits }
+    }
+
+    pub fn shared(threading: Threading, context_bits: u32, names: Box<dyn SharedNames>) -> Self {
+        Self { shared: Some(names), epoch: SHARED.into(), ..Self::new(threading, context_bits) }
     }
 
     /// Returns the lowest index that is free: MPICH relies on equal orders giving equal values.
     pub fn insert(&self, name: Name) -> Result<u64, Error> {
+        if let Some(shared) = &self.shared {
+            return shared.insert(name).map(|index| index as u64);
+        }
         let mut table = self.table.lock();
         let index = match table.vacant.pop() {
             Some(Reverse(index)) => index,
@@ -79,6 +106,9 @@ impl AddressVector {
     }
 
     pub fn remove(&self, destination: u64) -> Result<(), Error> {
+        if let Some(shared) = &self.shared {
+            return shared.remove(self.split(destination).0);
+        }
         let (index, mut table) = (self.split(destination).0, self.table.lock());
         let name = table.names.get_mut(index).and_then(Option::take);
         let name = name.ok_or(Error::UnknownAddress)?;
@@ -99,18 +129,41 @@ impl AddressVector {
     }
 
     pub fn name(&self, destination: u64) -> Result<Name, Error> {
-        let table = self.table.lock();
-        table.names.get(self.split(destination).0).copied().flatten().ok_or(Error::UnknownAddress)
+        self.name_in(&self.table(), self.split(destination).0).ok_or(Error::UnknownAddress)
+    }
+
+    /// The table, without what has gone stale through changes to shared names.
+    fn table(&self) -> Guard<'_, Table> {
+        let mut table = self.table.lock();
+        let changes = self.shared.as_ref().map_or(table.changes, |shared| shared.changes());
+        let before = std::mem::replace(&mut table.changes, changes);
+        if before != changes {
+            table.indices = None;
+        }
+        if before[1] != changes[1] {
+            table.resolved.clear();
+            self.epoch.fetch_add(1, Relaxed);
+        }
+        table
+    }
+
+    fn name_in(&self, table: &Table, index: usize) -> Option<Name> {
+        self.shared.as_ref().map_or_else(|| *table.names.get(index)?, |shared| shared.get(index))
+    }
+
+    fn names(&self, table: &Table) -> impl DoubleEndedIterator<Item = (usize, Name)> {
+        let extent = self.shared.as_ref().map_or(table.names.len(), |shared| shared.extent());
+        (0..extent).filter_map(|index| Some((index, self.name_in(table, index)?)))
     }
 
     /// The indices in use, in order.
     pub fn indices(&self) -> Vec<u64> {
-        (0..).zip(&self.table.lock().names).filter_map(|(i, name)| name.map(|_| i)).collect()
+        self.names(&self.table()).map(|(index, _)| index as u64).collect()
     }
 
     /// Records that the endpoint at `socket` is `address`.
     pub fn link(&self, socket: SocketAddr, address: Address) {
-        let mut table = self.table.lock();
+        let mut table = self.table();
         match table.resolved.insert(socket, address) {
             Some(before) if before == address => return,
             Some(restarted) => {
@@ -119,7 +172,10 @@ impl AddressVector {
             }
             None => {}
         }
-        table.aliases.entry(address.identity().endpoint).or_default().push(socket);
+        let aliases = table.aliases.entry(address.identity().endpoint).or_default();
+        if !aliases.contains(&socket) {
+            aliases.push(socket);
+        }
     }
 
     /// The address behind `destination`, or [`Error::Unresolved`] for a socket not yet linked.
@@ -134,12 +190,13 @@ impl AddressVector {
 
     /// The index under which the application knows an endpoint id.
     pub fn index_of(&self, endpoint: u64) -> Option<u64> {
-        let Table { names, aliases, indices, .. } = &mut *self.table.lock();
-        let indices = indices.get_or_insert_with(|| {
+        let table = &mut *self.table();
+        if table.indices.is_none() {
             // Backwards, so that the first of two equal names is the one that stays.
-            let named = names.iter().enumerate().rev();
-            named.filter_map(|(index, name)| Some((Key::from(name.as_ref()?), index))).collect()
-        });
+            let keyed = self.names(table).rev().map(|(index, name)| (Key::from(&name), index));
+            table.indices = Some(keyed.collect());
+        }
+        let (aliases, indices) = (&table.aliases, table.indices.as_ref()?);
         let sockets = aliases.get(&endpoint).into_iter().flatten().map(|&at| Key::Socket(at));
         let mut keys = [Key::Endpoint(endpoint)].into_iter().chain(sockets);
         keys.find_map(|key| indices.get(&key)).map(|&index| index as u64)
@@ -154,5 +211,13 @@ impl AddressVector {
     #[inline(always)]
     pub(crate) fn epoch(&self) -> u32 {
         self.epoch.load(Relaxed)
+    }
+
+    /// The epoch to remember, which allows for what other processes have removed.
+    pub(crate) fn settled_epoch(&self) -> u32 {
+        if self.shared.is_some() {
+            drop(self.table());
+        }
+        self.epoch() & !SHARED
     }
 }

@@ -27,7 +27,7 @@ mod target;
 mod upkeep;
 mod wire;
 
-pub use av::{AddressVector, Name};
+pub use av::{AddressVector, Name, SharedNames};
 pub use completion::{
     Binding, Completion, CompletionQueue, Counter, Counts, Failure, NO_SOURCE, Nothing, Reporter,
 };

@@ -89,7 +89,7 @@ impl Core {
     }
 
     fn refresh_routes(&mut self) {
-        let epoch = self.av.epoch();
+        let epoch = self.av.settled_epoch();
         if std::mem::replace(&mut self.routes.epoch, epoch) != epoch {
             self.routes.forget();
             self.routes.departed.clear();
@@ -126,6 +126,11 @@ impl<T: Transport> Context<T> {
     #[cold]
     fn find_route(&mut self, destination: u64) -> Result<Peer, Error> {
         self.core.refresh_routes();
+        if let Some(&Route { peer: Some(peer), .. }) =
+            self.core.routes.by_index.get(destination as usize)
+        {
+            return Ok(peer);
+        }
         if let Some(&peer) = self.core.routes.scalable.get(&destination) {
             return Ok(peer);
         }

@@ -10,6 +10,7 @@ mod envelope;
 mod inbound;
 mod life;
 mod link;
+pub mod named;
 mod outbound;
 mod ring;
 mod segment;

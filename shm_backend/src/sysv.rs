@@ -29,6 +29,18 @@ pub fn status(id: Id) -> Option<Status> {
         .then_some(Status { len: status.shm_segsz, creator: status.shm_cpid })
 }
 
+/// The id of every segment that we may read.
+pub fn all() -> impl Iterator<Item = Id> {
+    const SHM_STAT: libc::c_int = 13;
+    const SHM_INFO: libc::c_int = 14;
+    let ask = |index, command| {
+        let mut answer = MaybeUninit::<libc::shmid_ds>::zeroed();
+        // SAFETY: `answer` is writable, and the larger of what the two commands write.
+        unsafe { libc::shmctl(index, command, answer.as_mut_ptr()) }
+    };
+    (0..=ask(0, SHM_INFO)).map(move |index| ask(index, SHM_STAT)).filter(|&id| id >= 0)
+}
+
 /// An attached segment. A forked child does not inherit it.
 pub struct Mapping {
     pub id: Id,

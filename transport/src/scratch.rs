@@ -4,9 +4,11 @@
 //! no block is ever freed: it waits for the next user, and a large one gives its pages back.
 
 use std::alloc::{Layout, alloc_zeroed};
+use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::Buffer;
+use crate::fork::PerProcess;
 
 const SMALLEST: usize = 256;
 /// Blocks of this size and up keep only their addresses while they wait.
@@ -14,12 +16,12 @@ const LARGE: usize = 4 << 20;
 /// A multiple of every page size.
 const LARGE_ALIGNMENT: usize = 64 << 10;
 
-type Spare = [Vec<Buffer>; usize::BITS as usize];
+type Spare = BTreeMap<usize, Vec<Buffer>>;
 
-/// The waiting blocks, by the logarithm of their size.
+/// The waiting blocks, by size.
 fn spare() -> MutexGuard<'static, Spare> {
-    static SPARE: Mutex<Spare> = Mutex::new([const { Vec::new() }; _]);
-    SPARE.lock().unwrap_or_else(PoisonError::into_inner)
+    static SPARE: PerProcess<Mutex<Spare>> = PerProcess::new();
+    SPARE.get().lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Bytes with no particular values, which are the holder's alone until it drops them.
@@ -36,7 +38,7 @@ impl Scratch {
             return Some(Self { block: Buffer::EMPTY, len });
         }
         let size = len.max(SMALLEST).checked_next_power_of_two()?;
-        let reused = spare()[size.ilog2() as usize].pop();
+        let reused = spare().get_mut(&size).and_then(Vec::pop);
         Some(Self { block: reused.or_else(|| allocate(size))?, len })
     }
 
@@ -57,14 +59,16 @@ fn allocate(size: usize) -> Option<Buffer> {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        let Some(class) = self.block.len().checked_ilog2() else { return };
+        if self.block.is_empty() {
+            return;
+        }
         if self.block.len() >= LARGE {
             // SAFETY: these are whole pages of our block. They stay mapped, and read as zeros.
             unsafe {
                 libc::madvise(self.block.as_ptr().cast(), self.block.len(), libc::MADV_DONTNEED)
             };
         }
-        spare()[class as usize].push(self.block);
+        spare().entry(self.block.len()).or_default().push(self.block);
     }
 }
 
