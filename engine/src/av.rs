@@ -54,9 +54,31 @@ struct Table {
     /// The sockets that have resolved to each endpoint id.
     aliases: FxHashMap<u64, SmallVec<[SocketAddr; 1]>>,
     /// Built when the first completion asks for its source.
-    indices: Option<FxHashMap<Key, usize>>,
+    indices: Option<Indices>,
     /// The changes to shared names that the rest of this allows for.
     changes: [u32; 2],
+}
+
+/// For each name, one of the indices that hold it, and how many do.
+type Indices = FxHashMap<Key, (usize, usize)>;
+
+/// `None` if there is no memory for it.
+fn enter(mut indices: Indices, name: &Name, index: usize) -> Option<Indices> {
+    indices.try_reserve(1).ok()?;
+    indices.entry(name.into()).or_insert((index, 0)).1 += 1;
+    Some(indices)
+}
+
+impl Table {
+    fn unlink(&mut self, socket: SocketAddr) -> Option<()> {
+        let endpoint = self.resolved.remove(&socket)?.identity().endpoint;
+        let sockets = self.aliases.get_mut(&endpoint)?;
+        sockets.retain(|other| *other != socket);
+        if sockets.is_empty() {
+            self.aliases.remove(&endpoint);
+        }
+        Some(())
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -99,9 +121,7 @@ impl AddressVector {
             }
         };
         table.names[index] = Some(name);
-        if let Some(indices) = &mut table.indices {
-            indices.entry(Key::from(&name)).or_insert(index);
-        }
+        table.indices = table.indices.take().and_then(|indices| enter(indices, &name, index));
         Ok(index as u64)
     }
 
@@ -110,19 +130,18 @@ impl AddressVector {
             return shared.remove(self.split(destination).0);
         }
         let (index, mut table) = (self.split(destination).0, self.table.lock());
+        table.vacant.try_reserve(1).map_err(|_| Error::NoMemory)?;
         let name = table.names.get_mut(index).and_then(Option::take);
         let name = name.ok_or(Error::UnknownAddress)?;
         table.vacant.push(Reverse(index));
-        if let Some(indices) = &mut table.indices
-            && indices.get(&Key::from(&name)) == Some(&index)
-        {
-            indices.remove(&Key::from(&name));
+        let key = Key::from(&name);
+        if let Some((_, count @ 2..)) = table.indices.as_mut().and_then(|all| all.remove(&key)) {
+            let twin = self.search(&table, key).map(|twin| (key, (twin, count - 1)));
+            table.indices.iter_mut().for_each(|all| all.extend(twin));
         }
         // Whoever is at that socket when it is inserted again may be somebody else.
-        if let Name::Socket(socket) = name
-            && let Some(address) = table.resolved.remove(&socket)
-        {
-            table.aliases.remove(&address.identity().endpoint);
+        if let Name::Socket(socket) = name {
+            table.unlink(socket);
         }
         self.epoch.fetch_add(1, Relaxed);
         Ok(())
@@ -142,6 +161,7 @@ impl AddressVector {
         }
         if before[1] != changes[1] {
             table.resolved.clear();
+            table.aliases.clear();
             self.epoch.fetch_add(1, Relaxed);
         }
         table
@@ -151,9 +171,13 @@ impl AddressVector {
         self.shared.as_ref().map_or_else(|| *table.names.get(index)?, |shared| shared.get(index))
     }
 
-    fn names(&self, table: &Table) -> impl DoubleEndedIterator<Item = (usize, Name)> {
+    fn names(&self, table: &Table) -> impl Iterator<Item = (usize, Name)> {
         let extent = self.shared.as_ref().map_or(table.names.len(), |shared| shared.extent());
         (0..extent).filter_map(|index| Some((index, self.name_in(table, index)?)))
+    }
+
+    fn search(&self, table: &Table, key: Key) -> Option<usize> {
+        self.names(table).find(|(_, name)| key == name.into()).map(|(index, _)| index)
     }
 
     /// The indices in use, in order.
@@ -164,18 +188,14 @@ impl AddressVector {
     /// Records that the endpoint at `socket` is `address`.
     pub fn link(&self, socket: SocketAddr, address: Address) {
         let mut table = self.table();
-        match table.resolved.insert(socket, address) {
-            Some(before) if before == address => return,
-            Some(restarted) => {
-                table.aliases.remove(&restarted.identity().endpoint);
-                self.epoch.fetch_add(1, Relaxed);
-            }
-            None => {}
+        if table.resolved.get(&socket) == Some(&address) {
+            return;
         }
-        let aliases = table.aliases.entry(address.identity().endpoint).or_default();
-        if !aliases.contains(&socket) {
-            aliases.push(socket);
+        if table.unlink(socket).is_some() {
+            self.epoch.fetch_add(1, Relaxed);
         }
+        table.resolved.insert(socket, address);
+        table.aliases.entry(address.identity().endpoint).or_default().push(socket);
     }
 
     /// The address behind `destination`, or [`Error::Unresolved`] for a socket not yet linked.
@@ -192,14 +212,17 @@ impl AddressVector {
     pub fn index_of(&self, endpoint: u64) -> Option<u64> {
         let table = &mut *self.table();
         if table.indices.is_none() {
-            // Backwards, so that the first of two equal names is the one that stays.
-            let keyed = self.names(table).rev().map(|(index, name)| (Key::from(&name), index));
-            table.indices = Some(keyed.collect());
+            let enter = |indices, (index, name)| enter(indices, &name, index);
+            let indices = self.names(table).try_fold(Indices::default(), enter);
+            table.indices = indices;
         }
-        let (aliases, indices) = (&table.aliases, table.indices.as_ref()?);
-        let sockets = aliases.get(&endpoint).into_iter().flatten().map(|&at| Key::Socket(at));
+        let sockets = table.aliases.get(&endpoint).into_iter().flatten().map(|&at| Key::Socket(at));
         let mut keys = [Key::Endpoint(endpoint)].into_iter().chain(sockets);
-        keys.find_map(|key| indices.get(&key)).map(|&index| index as u64)
+        let index = keys.find_map(|key| match &table.indices {
+            Some(indices) => indices.get(&key).map(|&(index, _)| index),
+            None => self.search(table, key),
+        });
+        index.map(|index| index as u64)
     }
 
     /// A destination's index and receive context.

@@ -208,6 +208,8 @@ impl<T: Transport> Context<T> {
                 self.emit(peer, &Frame::Start(envelope, offer), body.bytes(), Notify::No)
             }
             Action::Write(spans) if flags.contains(Flags::INJECT) || len <= limits.chunk => {
+                // Nothing is left to ask for, and an injected buffer is not ours for long.
+                (out.ahead, out.cursor) = (len, len);
                 let frame = Frame::Write(access(spans, len, None));
                 self.gathered(whole, |this, body| this.emit(peer, &frame, body, Notify::No))
             }
@@ -298,6 +300,8 @@ impl<T: Transport> Context<T> {
         }
         if started == Ok(None) {
             self.core.outgoing.remove(id);
+            // The limits have changed since the attempt that opened it.
+            self.core.spent_windows.extend(out.window.map(|window| (out.peer, window)));
         } else if let Some(slot) = self.core.outgoing.get(id) {
             *slot = out;
         }

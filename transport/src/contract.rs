@@ -1,0 +1,389 @@
+//! What every [`Transport`] must do, as tests. [`contract_tests!`](crate::contract_tests) declares
+//! them all; a harness of another kind can call each with a way to open a transport.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::task::{Wake, Waker};
+use std::time::{Duration, Instant};
+
+use crate::sim::Dice;
+use crate::{
+    Access, Address, Buffer, Copied, Fault, Identity, MAX_FRAME, MAX_HEAD, Notify, Peer, Sent,
+    Sink, Token, Transport,
+};
+
+/// Declares a test for each clause. `$open` is evaluated once in each, and gives an [`Open`].
+#[macro_export]
+macro_rules! contract_tests {
+    ($open:expr) => {
+        $crate::contract_tests!($open;
+            frames_of_every_length_arrive_whole_and_in_order,
+            senders_keep_their_own_order,
+            a_context_reaches_itself,
+            a_peer_has_one_handle,
+            arrival_is_reported_while_the_receiver_does_not_poll,
+            processing_is_reported_after_the_frame_and_with_no_more_polling,
+            a_full_queue_refuses_and_loses_nothing,
+            a_copy_moves_the_right_bytes_or_is_refused,
+            a_close_is_reported_after_every_frame,
+            a_sleeper_is_woken_by_a_frame,
+        );
+    };
+    ($open:expr; $($clause:ident,)*) => {
+        $(#[test]
+        fn $clause() {
+            $crate::contract::$clause($open);
+        })*
+    };
+}
+
+/// Opens transports that can reach each other.
+pub trait Open<T>: FnMut(Identity) -> T {}
+impl<T, F: FnMut(Identity) -> T> Open<T> for F {}
+
+/// Long enough for an emulated adapter on a busy machine. Only a failing test waits for it.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// All that a transport has reported.
+#[derive(Default)]
+pub struct Record {
+    pub peers: BTreeMap<Peer, Identity>,
+    pub frames: Vec<(Identity, Vec<u8>)>,
+    pub done: Vec<Token>,
+    pub refused: Vec<Token>,
+    pub lost: Vec<(Peer, Fault)>,
+}
+
+impl Record {
+    pub fn from(&self, who: Identity) -> Vec<&[u8]> {
+        self.frames.iter().filter(|frame| frame.0 == who).map(|frame| &frame.1[..]).collect()
+    }
+}
+
+impl Sink for Record {
+    fn met(&mut self, peer: Peer, who: Identity) {
+        let before = self.peers.insert(peer, who);
+        assert!(before.is_none_or(|before| before == who), "a handle changed hands unannounced");
+    }
+
+    fn frame(&mut self, from: Peer, frame: &[u8]) {
+        let who = *self.peers.get(&from).expect("`met` comes before a peer's first frame");
+        self.frames.push((who, frame.to_vec()));
+    }
+
+    fn done(&mut self, token: Token) {
+        self.done.push(token);
+    }
+
+    fn refused(&mut self, token: Token) {
+        self.refused.push(token);
+    }
+
+    fn lost(&mut self, peer: Peer, cause: Fault) {
+        self.peers.remove(&peer);
+        self.lost.push((peer, cause));
+    }
+}
+
+/// A transport, driven as the engine drives it.
+pub struct Party<T> {
+    pub transport: T,
+    pub who: Identity,
+    pub address: Address,
+    pub record: Record,
+    last_tick: Instant,
+}
+
+impl<T: Transport> Party<T> {
+    pub fn open(open: &mut impl Open<T>) -> Self {
+        let who = Identity::fresh();
+        let (transport, mut address) = (open(who), Address::new(who));
+        transport.describe(&mut address);
+        Self { transport, who, address, record: Record::default(), last_tick: Instant::now() }
+    }
+
+    /// Two parties, and the first's handle for the second.
+    pub fn pair(mut open: impl Open<T>) -> (Self, Self, Peer) {
+        let (mut a, b) = (Self::open(&mut open), Self::open(&mut open));
+        let peer = a.connect(&b.address);
+        (a, b, peer)
+    }
+
+    pub fn connect(&mut self, address: &Address) -> Peer {
+        self.transport.connect(address).expect("the peer is reachable")
+    }
+
+    pub fn poll(&mut self) {
+        self.transport.poll(&mut self.record);
+        if self.last_tick.elapsed() >= Duration::from_millis(100) {
+            self.last_tick = Instant::now();
+            self.transport.tick(self.last_tick);
+        }
+    }
+
+    /// Sends a frame, polling both sides for as long as there is no room.
+    pub fn send(&mut self, receiver: &mut Self, frame: &[u8], notify: Notify) -> Sent {
+        let to = self.connect(&receiver.address);
+        let (head, body) = frame.split_at(frame.len() % (MAX_HEAD + 1));
+        eventually("room for a frame", || {
+            self.transport.send(to, head, body, notify).ok().or_else(|| {
+                self.poll();
+                receiver.poll();
+                None
+            })
+        })
+    }
+
+    /// Polls both sides until `receiver` has had `count` frames in all.
+    pub fn deliver(&mut self, receiver: &mut Self, count: usize) {
+        until("the frames to arrive", || {
+            self.poll();
+            receiver.poll();
+            receiver.record.frames.len() >= count
+        });
+    }
+
+    pub fn counter(&self, name: &str) -> u64 {
+        let mut found = None;
+        self.transport.counters(&mut |key, value| found = found.or((key == name).then_some(value)));
+        found.expect("the transport has that counter")
+    }
+}
+
+/// Repeats `attempt` until it gives something.
+#[track_caller]
+pub fn eventually<R>(what: &str, mut attempt: impl FnMut() -> Option<R>) -> R {
+    let start = Instant::now();
+    loop {
+        if let Some(result) = attempt() {
+            return result;
+        }
+        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+    }
+}
+
+#[track_caller]
+pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    eventually(what, || holds().then_some(()));
+}
+
+/// Frames of mixed lengths, most of them short, that differ from one another.
+pub fn mixed_frames(seed: u64, count: usize) -> Vec<Vec<u8>> {
+    let mut dice = Dice(seed);
+    let frame = |_| {
+        let most = dice.pick(&[40, 40, 40, 40, 200, 200, 5000, MAX_FRAME - 8]);
+        let len = 8 + dice.up_to(most);
+        dice.bytes(len)
+    };
+    (0..count).map(frame).collect()
+}
+
+pub fn frames_of_every_length_arrive_whole_and_in_order<T: Transport>(open: impl Open<T>) {
+    let (mut a, mut b, peer) = Party::pair(open);
+    assert!((1..=MAX_FRAME - MAX_HEAD).contains(&a.transport.limits(peer).chunk));
+    // Every length near a power of two, where buffers and packets end, and a spread between them.
+    let near_an_edge = |len: &usize| len.next_power_of_two() - len < 160 || len % 1024 < 2;
+    let wanted = |len: &usize| near_an_edge(len) || len % 97 == 0 || *len > MAX_FRAME - MAX_HEAD;
+    let bytes = Dice(1).bytes(2 * MAX_FRAME);
+    let frames: Vec<_> = (1..=MAX_FRAME).filter(wanted).map(|len| &bytes[len..2 * len]).collect();
+    frames.iter().for_each(|frame| _ = a.send(&mut b, frame, Notify::No));
+    a.deliver(&mut b, frames.len());
+    assert!(b.record.from(a.who) == frames);
+}
+
+pub fn senders_keep_their_own_order<T: Transport>(mut open: impl Open<T>) {
+    let mut receiver = Party::open(&mut open);
+    let mut senders: Vec<_> =
+        (0..4).map(|seed| (Party::open(&mut open), mixed_frames(seed, 200))).collect();
+    for index in 0..200 {
+        for (sender, frames) in &mut senders {
+            sender.send(&mut receiver, &frames[index], Notify::No);
+        }
+    }
+    until("the frames to arrive", || {
+        senders.iter_mut().for_each(|(sender, _)| sender.poll());
+        receiver.poll();
+        receiver.record.frames.len() >= 4 * 200
+    });
+    for (sender, frames) in &senders {
+        assert!(receiver.record.from(sender.who) == *frames);
+    }
+}
+
+pub fn a_context_reaches_itself<T: Transport>(mut open: impl Open<T>) {
+    let mut a = Party::open(&mut open);
+    let (me, frames) = (a.connect(&a.address.clone()), mixed_frames(2, 100));
+    for frame in &frames {
+        until("room for a frame", || {
+            a.poll();
+            a.transport.send(me, &frame[..], &[], Notify::No).is_ok()
+        });
+    }
+    until("the frames to arrive", || {
+        a.poll();
+        a.record.frames.len() >= frames.len()
+    });
+    assert!(a.record.from(a.who) == frames);
+    assert_eq!(a.record.peers, [(me, a.who)].into());
+}
+
+pub fn a_peer_has_one_handle<T: Transport>(open: impl Open<T>) {
+    let (mut a, mut b, to_b) = Party::pair(open);
+    a.send(&mut b, b"question", Notify::No);
+    a.deliver(&mut b, 1);
+    // An answer needs no address.
+    let to_a = *b.record.peers.keys().next().expect("one peer");
+    until("room for a frame", || {
+        b.poll();
+        b.transport.send(to_a, b"answer", &[], Notify::No).is_ok()
+    });
+    b.deliver(&mut a, 1);
+    assert_eq!(a.record.peers, [(to_b, b.who)].into());
+    assert_eq!((a.connect(&b.address), b.connect(&a.address)), (to_b, to_a));
+}
+
+pub fn arrival_is_reported_while_the_receiver_does_not_poll<T: Transport>(open: impl Open<T>) {
+    let (mut a, mut b, peer) = Party::pair(open);
+    let sent = eventually("room for a frame", || {
+        a.poll();
+        a.transport.send(peer, b"frame", &[], Notify::Arrived(7)).ok()
+    });
+    until("word of the arrival", || {
+        a.poll();
+        !sent.pending || !a.record.done.is_empty()
+    });
+    assert_eq!(a.record.done, sent.pending.then_some(7).as_slice());
+    until("the frame, with no help from its sender", || {
+        b.poll();
+        b.record.from(a.who) == [b"frame"]
+    });
+}
+
+pub fn processing_is_reported_after_the_frame_and_with_no_more_polling<T: Transport>(
+    open: impl Open<T>,
+) {
+    let (mut a, mut b, _) = Party::pair(open);
+    for (index, frame) in mixed_frames(3, 60).iter().enumerate() {
+        assert!(a.send(&mut b, frame, Notify::Processed(index as Token)).pending);
+        (0..100).for_each(|_| a.poll());
+        assert_eq!(a.record.done.len(), index, "reported before the receiver had seen it");
+        a.deliver(&mut b, index + 1);
+        until("word of the processing", || {
+            a.poll();
+            a.record.done.len() > index
+        });
+    }
+    assert!(a.record.done.iter().copied().eq(0..60));
+}
+
+pub fn a_full_queue_refuses_and_loses_nothing<T: Transport>(open: impl Open<T>) {
+    let (mut a, mut b, peer) = Party::pair(open);
+    a.send(&mut b, &0u64.to_le_bytes(), Notify::No);
+    a.deliver(&mut b, 1);
+    let (mut sent, mut refusals) = (1u64, 0);
+    while refusals < 1000 {
+        match a.transport.send(peer, &sent.to_le_bytes(), &[0; 1000], Notify::No) {
+            Ok(_) => sent += 1,
+            Err(_) => refusals += 1,
+        }
+        assert!(sent < 1 << 16, "a receiver that does not poll takes frames without end");
+        a.poll();
+    }
+    a.send(&mut b, &sent.to_le_bytes(), Notify::No);
+    a.deliver(&mut b, sent as usize + 1);
+    let numbers = b.record.frames.iter().map(|(_, frame)| frame.first_chunk().copied());
+    assert!(numbers.eq((0..=sent).map(|number| Some(number.to_le_bytes()))));
+}
+
+/// Returns how many copies went through, for a transport that has no excuse to refuse.
+pub fn a_copy_moves_the_right_bytes_or_is_refused<T: Transport>(open: impl Open<T>) -> usize {
+    let (mut owner, mut copier, to_copier) = Party::pair(open);
+    let (to_owner, mut dice, mut copies) = (copier.connect(&owner.address), Dice(4), 0);
+    for token in 0..24 {
+        // A transport may open windows only to peers that it is busy with.
+        owner.send(&mut copier, &[0; MAX_FRAME], Notify::No);
+        owner.deliver(&mut copier, token + 1);
+        let (access, offset) = (dice.pick(&[Access::Read, Access::Write]), dice.up_to(5000));
+        let len = 1 + dice.up_to(200_000);
+        let (mut theirs, mut ours) = (dice.bytes(offset + len + 9), dice.bytes(len + 9));
+        let (exposed, local) = (Buffer::leak(theirs.clone()), Buffer::leak(ours.clone()));
+        let Some(window) = owner.transport.expose(to_copier, exposed, access) else { continue };
+        let (part, token) = (local.part(0, len), token as Token);
+        let done = match copier.transport.copy(to_owner, access, part, window, offset as u64, token)
+        {
+            Copied::Pending => eventually("the end of a copy", || {
+                owner.poll();
+                copier.poll();
+                let done = copier.record.done.contains(&token);
+                (done || copier.record.refused.contains(&token)).then_some(done)
+            }),
+            copied => copied == Copied::Done,
+        };
+        owner.transport.conceal(to_copier, window);
+        let ((target, at, now), source) = match access {
+            Access::Read => ((&mut ours, 0, local), &theirs[offset..][..len]),
+            Access::Write => ((&mut theirs, offset, exposed), &ours[..len]),
+        };
+        // A refusal may leave anything inside the range.
+        target[at..][..len].copy_from_slice(if done { source } else { &now.bytes()[at..][..len] });
+        assert!(exposed.bytes() == theirs && local.bytes() == ours);
+        copies += usize::from(done);
+    }
+    copies
+}
+
+pub fn a_close_is_reported_after_every_frame<T: Transport + Send>(open: impl Open<T>) {
+    let (mut a, mut b, _) = Party::pair(open);
+    let (frames, who) = (mixed_frames(5, 100), a.who);
+    frames.iter().for_each(|frame| _ = a.send(&mut b, frame, Notify::No));
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            a.transport.close(Instant::now() + PATIENCE);
+            drop(a);
+        });
+        until("word of the close", || {
+            b.poll();
+            !b.record.lost.is_empty()
+        });
+    });
+    assert!(b.record.from(who) == frames);
+    (0..100).for_each(|_| b.poll());
+    assert!(matches!(b.record.lost[..], [(_, Fault::Closed)]), "{:?}", b.record.lost);
+}
+
+#[derive(Default)]
+struct Alarm(AtomicBool);
+
+impl Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, SeqCst);
+    }
+}
+
+pub fn a_sleeper_is_woken_by_a_frame<T: Transport>(open: impl Open<T>) {
+    let (mut a, mut b, peer) = Party::pair(open);
+    let alarm = Arc::new(Alarm::default());
+    let waker = Waker::from(alarm.clone());
+    for round in 0..20 {
+        let sleep = eventually("leave to sleep", || {
+            a.poll();
+            b.poll();
+            alarm.0.store(false, SeqCst);
+            Some(b.transport.arm(&waker)).filter(|sleep| !sleep.is_zero())
+        });
+        let start = Instant::now();
+        until("room for a frame", || {
+            a.poll();
+            a.transport.send(peer, b"wake up", &[], Notify::No).is_ok()
+        });
+        // The first sleep may be one that ends by itself.
+        until("the sleeper to be woken", || {
+            a.poll();
+            std::thread::yield_now();
+            alarm.0.load(SeqCst) || round == 0 && start.elapsed() >= sleep
+        });
+        a.deliver(&mut b, round + 1);
+    }
+}
