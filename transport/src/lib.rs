@@ -6,12 +6,16 @@
 
 mod address;
 mod buffer;
+#[cfg(feature = "testing")]
+pub mod contract;
 pub mod crowd;
 mod fault;
 pub mod fork;
 mod lock;
 mod mux;
 mod scratch;
+#[cfg(feature = "testing")]
+pub mod sim;
 pub mod thread;
 
 use std::task::Waker;
