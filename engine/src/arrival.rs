@@ -9,6 +9,7 @@ use crate::completion::wake;
 use crate::context::{Core, Waiter};
 use crate::link::Answer;
 use crate::receives::{Fate, Offered, Payload, Summary};
+use crate::room::Container;
 use crate::table::Id;
 use crate::wire::{Envelope, Frame, Offer};
 use crate::{
@@ -121,23 +122,15 @@ impl Core {
             return self.finish_receive(receive, &summary, Ok(()));
         }
         // Under the same lock, or a receive posted to a shared queue could slip in between.
-        let kept = Payload::copy(body)
-            .map(|payload| receives.keep(envelope.space, &summary, payload, self.member));
+        receives.keep(envelope.space, &summary, Payload::copy(body), self.member);
         let total = receives.kept;
         drop(receives);
-        self.after_keeping(from, kept, total);
+        self.after_keeping(from, total);
     }
 
     #[inline(never)]
-    fn after_keeping(&mut self, from: Peer, kept: Result<(), Error>, total: usize) {
+    fn after_keeping(&mut self, from: Peer, total: usize) {
         self.stats.unexpected += 1;
-        if let Err(error) = kept {
-            log::error!(
-                "{} is out of memory and drops a message that has no receive yet",
-                self.address
-            );
-            self.reporter.failed(Completion::new(0, Flags::RECEIVE), error, 0);
-        }
         let over = total > self.config.unexpected_limit;
         if over && !std::mem::replace(&mut self.links[from].throttling, true) {
             self.throttling.push(from);
@@ -194,25 +187,21 @@ impl Core {
             }
             return;
         }
-        let kept = offered.bytes.try_reserve_exact(offer.ahead - offered.bytes.len());
-        if kept.is_ok() {
-            offered.bytes.extend_from_slice(body);
-            if offered.bytes.len() < offer.ahead {
-                self.links[from].arriving = Arriving::Unmatched(unmatched);
-                return;
-            }
-            let payload = match offer.ahead == offer.len {
-                true => Payload::Heap(unmatched.1.bytes.into()),
-                false => Payload::Offered(Box::new(unmatched.1)),
-            };
-            receives.keep(space, &summary, payload, self.member);
-        } else {
-            let status = Error::encode(Err(Error::NoMemory));
-            self.links.answer(from, Answer::Done { id: offer.id, status });
+        // Failing this it grows with each frame, which the reserve covers.
+        _ = offered.bytes.fit(offer.ahead - offered.bytes.len());
+        offered.bytes.extend_from_slice(body);
+        if offered.bytes.len() < offer.ahead {
+            self.links[from].arriving = Arriving::Unmatched(unmatched);
+            return;
         }
+        let payload = match offer.ahead == offer.len {
+            true => Payload::Heap(unmatched.1.bytes.into()),
+            false => Payload::Offered(Box::new(unmatched.1)),
+        };
+        receives.keep(space, &summary, payload, self.member);
         let total = receives.kept;
         drop(receives);
-        self.after_keeping(from, kept.map_err(|_| Error::NoMemory), total);
+        self.after_keeping(from, total);
     }
 
     /// The sender of a message from `endpoint`, if completions are to name it.
@@ -313,8 +302,7 @@ impl<T: Transport> Context<T> {
         let pattern = Pattern { source: endpoint, tag, ignore };
         let mut receives = self.core.receives.lock();
         if receives.has_nothing_for(flags) {
-            receives.queue(pattern, Receive::new(buffers.into(), source, flags, context));
-            return Ok(());
+            return receives.queue(pattern, Receive::new(buffers.into(), source, flags, context));
         }
         drop(receives);
         self.post(pattern, Receive::new(buffers.into(), source, flags, context))
@@ -322,6 +310,9 @@ impl<T: Transport> Context<T> {
 
     #[inline(never)]
     fn post(&mut self, pattern: Pattern, mut receive: Receive) -> Result<(), Error> {
+        if self.core.is_short() {
+            self.core.fit_transfers()?;
+        }
         loop {
             let outcome = self.core.receives.lock().post(pattern, receive)?;
             match outcome.and_then(|outcome| self.settle(outcome)) {

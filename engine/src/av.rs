@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use transport::{Address, Guard, Lock, Threading};
 
 use crate::Error;
+use crate::room::Container;
 
 /// How an application names a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,7 +65,7 @@ type Indices = FxHashMap<Key, (usize, usize)>;
 
 /// `None` if there is no memory for it.
 fn enter(mut indices: Indices, name: &Name, index: usize) -> Option<Indices> {
-    indices.try_reserve(1).ok()?;
+    indices.fit(1).ok()?;
     indices.entry(name.into()).or_insert((index, 0)).1 += 1;
     Some(indices)
 }
@@ -115,7 +116,7 @@ impl AddressVector {
         let index = match table.vacant.pop() {
             Some(Reverse(index)) => index,
             None => {
-                table.names.try_reserve(1).map_err(|_| Error::NoMemory)?;
+                table.names.fit(1)?;
                 table.names.push(None);
                 table.names.len() - 1
             }
@@ -130,7 +131,7 @@ impl AddressVector {
             return shared.remove(self.split(destination).0);
         }
         let (index, mut table) = (self.split(destination).0, self.table.lock());
-        table.vacant.try_reserve(1).map_err(|_| Error::NoMemory)?;
+        table.vacant.fit(1)?;
         let name = table.names.get_mut(index).and_then(Option::take);
         let name = name.ok_or(Error::UnknownAddress)?;
         table.vacant.push(Reverse(index));

@@ -7,6 +7,7 @@ use std::task::Waker;
 use transport::{Lock, Threading};
 
 use crate::collective::Event;
+use crate::room::Container;
 use crate::{Error, Flags};
 
 /// A source that is unknown or was not asked for.
@@ -67,6 +68,7 @@ impl CompletionQueue {
     pub fn push(&self, completion: Completion) {
         let mut entries = self.0.lock();
         entries.all.push_back(completion);
+        entries.all.grow_early();
         wake(&mut entries.sleeper);
     }
 
@@ -74,7 +76,15 @@ impl CompletionQueue {
         let mut entries = self.0.lock();
         entries.all.push_back(Completion::new(0, Flags::FAILED));
         entries.failures.push_back(failure);
+        entries.all.grow_early();
+        entries.failures.grow_early();
         wake(&mut entries.sleeper);
+    }
+
+    pub(crate) fn fit_a_poll(&self) -> Result<(), Error> {
+        let mut entries = self.0.lock();
+        entries.all.fit_a_poll()?;
+        entries.failures.fit_a_poll()
     }
 
     /// Hands up to `count` entries to `each` with their positions, stopping at an error.

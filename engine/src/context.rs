@@ -11,11 +11,15 @@ use crate::collective::Collectives;
 use crate::incoming::Incoming;
 use crate::link::Links;
 use crate::outgoing::Outgoing;
+use crate::room::Shortage;
 use crate::route::Routes;
 use crate::send::Receipt;
 use crate::table::{Id, Table};
 use crate::upkeep::Upkeep;
 use crate::{AddressVector, Receives, Region, Regions, Reporter};
+
+/// Nothing announces that memory has become free.
+const SHORTAGE_NAP: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
@@ -63,6 +67,7 @@ pub(crate) struct Core {
     pub scratch: Vec<u8>,
     /// A thread that sleeps on this context and has to know of new work.
     pub sleeper: Option<Waker>,
+    pub shortage: Shortage,
     pub stats: Stats,
 }
 
@@ -73,6 +78,7 @@ pub(crate) struct Stats {
     pub unexpected: u64,
     pub peers_lost: u64,
     pub malformed: u64,
+    pub heap_stalls: u64,
 }
 
 /// Which table a [`Token`] points into.
@@ -134,6 +140,7 @@ impl<T: Transport> Context<T> {
             throttling: Vec::new(),
             scratch: Vec::new(),
             sleeper: None,
+            shortage: Shortage::default(),
             stats: Stats::default(),
         };
         Self { transport, core, upkeep: Upkeep::new(), collectives: Collectives::default() }
@@ -178,6 +185,9 @@ impl<T: Transport> Context<T> {
     /// Takes in what has arrived and sends what can go. True if anything moved.
     #[inline(always)]
     pub fn progress(&mut self) -> bool {
+        if self.require_room().is_err() {
+            return self.pump();
+        }
         let mut moved = self.transport.poll(&mut self.core);
         if self.core.links.any_ready() {
             moved |= self.pump();
@@ -197,6 +207,9 @@ impl<T: Transport> Context<T> {
         if self.progress() {
             return Duration::ZERO;
         }
+        if self.core.is_short() {
+            return SHORTAGE_NAP;
+        }
         self.core.sleeper = Some(waker.clone());
         self.transport.arm(waker).min(self.longest_sleep())
     }
@@ -212,23 +225,25 @@ impl<T: Transport> Context<T> {
                 std::thread::sleep(Duration::from_micros(100));
             }
         }
-        for id in self.core.outgoing.select(|_| true) {
-            self.core.finish_outgoing(id, Ok(()));
-        }
         self.conceal_spent_windows();
+        for (_, out) in std::mem::take(&mut self.core.outgoing).iter() {
+            out.window.into_iter().for_each(|window| self.transport.conceal(out.peer, window));
+        }
         self.transport.close(deadline);
         self.core.incoming = Table::default();
     }
 
     /// Reports each statistic by name.
     pub fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
-        let Stats { sent: [shm, ud, rc], unexpected, peers_lost, malformed } = self.core.stats;
+        let Stats { sent: [shm, ud, rc], unexpected, peers_lost, malformed, heap_stalls } =
+            self.core.stats;
         report("shm_sent", shm);
         report("ud_sent", ud);
         report("rc_sent", rc);
         report("unexpected", unexpected);
         report("peers_lost", peers_lost);
         report("frames_malformed", malformed);
+        report("heap_stalls", heap_stalls);
         self.transport.counters(report);
     }
 }

@@ -11,6 +11,7 @@ use crate::link::{Answer, Stream};
 use crate::memory::{Admitted, Pass};
 use crate::outgoing::Step;
 use crate::receives::Summary;
+use crate::room::Container;
 use crate::table::Id;
 use crate::wire::{Frame, Offer};
 use crate::{Context, Error, Receive};
@@ -181,7 +182,7 @@ impl<T: Transport> Context<T> {
         }
         let Some(incoming) = self.core.incoming.get(id) else { return Ok(()) };
         if matches!(incoming.role, Role::Read(_)) {
-            self.core.links.queues(peer).streams.push_back(Stream::Read(id));
+            self.core.links.stream(peer, Stream::Read(id));
             return Ok(());
         }
         let (offer, end) = (incoming.offer, incoming.end);
@@ -200,6 +201,7 @@ impl<T: Transport> Context<T> {
                 && matches!(incoming.role, Role::Receive(..))
             {
                 self.core.pulled.push(id);
+                self.core.pulled.grow_early();
             }
         }
         Ok(())

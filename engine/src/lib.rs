@@ -20,6 +20,7 @@ mod outgoing;
 mod pump;
 mod receives;
 mod region;
+mod room;
 mod route;
 mod send;
 mod table;

@@ -6,9 +6,10 @@ use std::ops::{Index, IndexMut};
 use smallvec::SmallVec;
 use transport::{Identity, Peer};
 
-use crate::Flags;
 use crate::arrival::Arriving;
+use crate::room::Container;
 use crate::table::Id;
+use crate::{Error, Flags};
 
 #[derive(Default)]
 pub(crate) struct Link {
@@ -120,7 +121,24 @@ impl Links {
 
     #[inline]
     pub fn answer(&mut self, peer: Peer, answer: Answer) {
-        self.queues(peer).answers.push_back(answer);
+        enqueue(&mut self.queues(peer).answers, answer);
+    }
+
+    pub fn request(&mut self, peer: Peer, id: Id) {
+        enqueue(&mut self.queues(peer).requests, id);
+    }
+
+    pub fn stream(&mut self, peer: Peer, stream: Stream) {
+        enqueue(&mut self.queues(peer).streams, stream);
+    }
+
+    pub fn fit_a_poll(&mut self) -> Result<(), Error> {
+        for queues in self.all.iter_mut().filter_map(|link| link.queues.as_mut()) {
+            queues.answers.fit_a_poll()?;
+            queues.requests.fit_a_poll()?;
+            queues.streams.fit_a_poll()?;
+        }
+        Ok(())
     }
 
     #[inline(always)]
@@ -144,6 +162,12 @@ impl Links {
             link.ready
         });
     }
+}
+
+#[inline(always)]
+fn enqueue<T>(queue: &mut VecDeque<T>, entry: T) {
+    queue.push_back(entry);
+    queue.grow_early();
 }
 
 impl Index<Peer> for Links {

@@ -11,7 +11,7 @@ use crate::context::{Core, Waiter};
 use crate::link::{Captured, Stream};
 use crate::send::level;
 use crate::table::Id;
-use crate::wire::{self, Envelope, Frame, Offer};
+use crate::wire::{self, Envelope, Frame, MAX_AHEAD, Offer};
 use crate::{Buffers, Context, Error, Flags, MAX_ATOMIC, MAX_INJECT, MAX_SPANS, Spans};
 
 /// An operation as the application describes it.
@@ -84,7 +84,7 @@ pub(crate) struct Outgoing {
     ahead: usize,
     /// The peer's name for the transfer, and the end of what it asks for.
     pull: Option<(Id, usize)>,
-    window: Option<Window>,
+    pub window: Option<Window>,
     is_barrier: bool,
 }
 
@@ -137,6 +137,7 @@ impl<T: Transport> Context<T> {
     /// accepted it must not depend on the application's polling.
     pub fn submit(&mut self, request: &Request) -> Result<(), Error> {
         request.validate()?;
+        self.require_room()?;
         let peer = self.route(request.to)?;
         wake(&mut self.core.sleeper);
         let id = self.core.outgoing.next_id();
@@ -163,7 +164,7 @@ impl<T: Transport> Context<T> {
         self.core.outgoing.insert(outgoing);
         if queued {
             self.core.links[peer].held += 1;
-            self.core.links.queues(peer).requests.push_back(id);
+            self.core.links.request(peer, id);
             self.pump();
         }
         Ok(())
@@ -197,7 +198,8 @@ impl<T: Transport> Context<T> {
                     true => 0,
                     false if len <= limits.eager => len,
                     false => limits.prefix.min(len),
-                };
+                }
+                .min(MAX_AHEAD);
                 if len > limits.eager.max(out.ahead) {
                     self.expose(out, Access::Read);
                 }
@@ -285,7 +287,7 @@ impl<T: Transport> Context<T> {
             return Ok(Step::Continue);
         }
         if pulled {
-            self.core.links.queues(peer).streams.push_back(Stream::Outgoing(id));
+            self.core.links.stream(peer, Stream::Outgoing(id));
         }
         Ok(Step::Leave)
     }
@@ -367,7 +369,7 @@ impl Core {
         out.pull = Some((answer, end));
         if out.cursor >= out.ahead {
             out.cursor = offset;
-            self.links.queues(from).streams.push_back(Stream::Outgoing(id));
+            self.links.stream(from, Stream::Outgoing(id));
         }
         Some(())
     }

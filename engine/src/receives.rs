@@ -8,6 +8,7 @@ use transport::Peer;
 
 use crate::flags::Space;
 use crate::matching::{Key, Label, Pattern, Posted, Unexpected};
+use crate::room::{Container, require_reserve};
 use crate::wire::{Envelope, Offer};
 use crate::{Buffers, Error, Flags};
 
@@ -84,16 +85,13 @@ pub(crate) struct Offered {
 }
 
 impl Payload {
-    pub fn copy(bytes: &[u8]) -> Result<Self, Error> {
+    pub fn copy(bytes: &[u8]) -> Self {
         if bytes.len() <= INLINE {
             let mut inline = [0; INLINE];
             inline[..bytes.len()].copy_from_slice(bytes);
-            return Ok(Self::Inline(bytes.len() as u8, inline));
+            return Self::Inline(bytes.len() as u8, inline);
         }
-        let mut heap = Vec::new();
-        heap.try_reserve_exact(bytes.len()).map_err(|_| Error::NoMemory)?;
-        heap.extend_from_slice(bytes);
-        Ok(Self::Heap(heap.into()))
+        Self::Heap(bytes.into())
     }
 
     /// The bytes that are here.
@@ -182,8 +180,18 @@ impl Receives {
     }
 
     #[inline(always)]
-    pub(crate) fn queue(&mut self, pattern: Pattern, receive: Receive) {
-        self.posted[Space::of(receive.flags) as usize].push(pattern, receive);
+    pub(crate) fn queue(&mut self, pattern: Pattern, receive: Receive) -> Result<(), Error> {
+        if matches!(receive.buffers, Buffers::Many(_)) {
+            require_reserve()?;
+        }
+        let posted = &mut self.posted[Space::of(receive.flags) as usize];
+        posted.fit_one()?;
+        posted.push(pattern, receive);
+        Ok(())
+    }
+
+    pub(crate) fn fit_a_poll(&mut self) -> Result<(), Error> {
+        self.unexpected.iter_mut().try_for_each(Unexpected::fit_a_poll)
     }
 
     /// Matches a receive against the messages that wait, or queues it and returns `None`.
@@ -201,13 +209,13 @@ impl Receives {
             if flags.contains(Flags::PEEK) {
                 return Ok(Some(Outcome::new(receive, Fate::Failed(Error::NoMessage), None)));
             }
-            self.queue(pattern, receive);
-            return Ok(None);
+            return self.queue(pattern, receive).map(|()| None);
         };
         let (label, message) = self.unexpected[space].get(key);
         let (summary, member) = (Summary::of(*label, message), Some(message.member));
         if flags.contains(Flags::PEEK) && !flags.contains(Flags::DISCARD) {
             if flags.contains(Flags::CLAIM) {
+                self.claimed.fit(1)?;
                 let Entry::Vacant(entry) = self.claimed.entry(receive.context) else {
                     return Err(Error::Invalid);
                 };
@@ -217,6 +225,8 @@ impl Receives {
         }
         let mut rest = None;
         if flags.contains(Flags::MULTI_RECEIVE) {
+            // Once a part is cut, it is too late to refuse the rest.
+            self.posted[space].fit_one()?;
             let Some(part) = receive.carve(summary.len) else {
                 return Ok(Some(Outcome::new(receive, Fate::Released, member)));
             };

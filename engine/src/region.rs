@@ -8,6 +8,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use transport::{Buffer, Guard, Lock, Threading};
 
+use crate::room::{Container, require_reserve};
 use crate::{Counter, Error, Flags};
 
 /// A range of a peer's region.
@@ -58,7 +59,8 @@ impl Regions {
     ) -> Result<Arc<Region>, Error> {
         let key = key.unwrap_or_else(transport::random);
         let mut by_key = self.by_key.lock();
-        by_key.try_reserve(1).map_err(|_| Error::NoMemory)?;
+        require_reserve()?;
+        by_key.fit(1)?;
         let Entry::Vacant(entry) = by_key.entry(key) else { return Err(Error::KeyInUse) };
         let state = Lock::new(self.threading, State { open: true, users: 0, counters: Vec::new() });
         Ok(entry.insert(Arc::new(Region { key, memory, base, access, state })).clone())

@@ -7,6 +7,7 @@ use transport::{Address, Fault, Identity, Notify, Peer, Transport};
 use zerocopy::IntoBytes;
 
 use crate::context::Core;
+use crate::room::Container;
 use crate::wire::Frame;
 use crate::{Context, Error};
 
@@ -72,7 +73,7 @@ impl Routes {
 
     fn entry(&mut self, index: usize) -> Result<&mut Route, Error> {
         if let Some(missing) = (index + 1).checked_sub(self.by_index.len()) {
-            self.by_index.try_reserve(missing).map_err(|_| Error::NoMemory)?;
+            self.by_index.fit(missing)?;
             self.by_index.resize(index + 1, Route::default());
         }
         Ok(&mut self.by_index[index])

@@ -37,6 +37,7 @@ impl<T: Transport> Context<T> {
         flags: Flags,
         context: usize,
     ) -> Result<(), Error> {
+        self.require_room()?;
         let peer = self.route(to)?;
         if let [body] = buffers
             && self.core.links[peer].is_clear(flags)

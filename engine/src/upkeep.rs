@@ -116,7 +116,9 @@ impl<T: Transport> Context<T> {
         let peers = (core.receipts.iter().map(|(_, receipt)| receipt.peer))
             .chain(core.outgoing.iter().map(|(_, outgoing)| outgoing.peer))
             .chain(core.incoming.iter().map(|(_, incoming)| incoming.peer));
-        let mut awaited: FxHashSet<_> = peers.map(Awaited::Peer).collect();
+        // One by one, since `collect` would make room for every operation.
+        let mut awaited = FxHashSet::default();
+        peers.for_each(|peer| _ = awaited.insert(Awaited::Peer(peer)));
         awaited.extend(
             core.receives
                 .lock()

@@ -16,6 +16,9 @@ use crate::{Flags, MAX_SPANS, Span};
 
 pub type Spans = SmallVec<[Span; MAX_SPANS]>;
 
+/// The most that a message sends unasked, which its receiver may have to hold.
+pub(crate) const MAX_AHEAD: usize = 1 << 20;
+
 const WHOLE: u8 = 1;
 const START: u8 = 2;
 const MORE: u8 = 3;
@@ -235,7 +238,8 @@ impl Frame {
             START => {
                 let (envelope, len, ahead) = (words.envelope(flags)?, words.len()?, words.len()?);
                 let offer = Offer { id, len, ahead, window: words.window(flags)? };
-                (words.0.len() <= ahead && ahead <= len).then_some(Self::Start(envelope, offer))?
+                let sound = words.0.len() <= ahead && ahead <= len.min(MAX_AHEAD);
+                sound.then_some(Self::Start(envelope, offer))?
             }
             MORE => Self::More,
             PULL => {

@@ -11,6 +11,7 @@ pub mod contract;
 pub mod crowd;
 mod fault;
 pub mod fork;
+pub mod heap;
 mod lock;
 mod mux;
 mod scratch;

@@ -3,6 +3,8 @@
 use rustc_hash::FxHashMap;
 
 use super::list::{Key, NONE};
+use crate::Error;
+use crate::room::Container;
 
 #[derive(Default)]
 pub struct Chains {
@@ -18,13 +20,17 @@ struct Link {
 }
 
 impl Chains {
-    pub fn with_capacity(entries: usize) -> Self {
-        let firsts = FxHashMap::with_capacity_and_hasher(entries, Default::default());
-        Self { firsts, links: Vec::with_capacity(entries) }
+    pub fn of(len: usize, mut entries: impl Iterator<Item = (u32, Key)>) -> Result<Self, Error> {
+        let mut chains = Self::default();
+        chains.firsts.fit(len)?;
+        chains.links.fit(len)?;
+        entries.try_for_each(|(hash, key)| chains.push(hash, key)).map(|()| chains)
     }
 
-    pub fn push(&mut self, hash: u32, key: Key) {
+    pub fn push(&mut self, hash: u32, key: Key) -> Result<(), Error> {
+        self.firsts.fit(1)?;
         if self.links.len() <= key as usize {
+            self.links.fit(key as usize + 1 - self.links.len())?;
             self.links.resize(key as usize + 1, Link { previous: NONE, next: NONE });
         }
         let first = *self.firsts.entry(hash).or_insert(key);
@@ -32,6 +38,7 @@ impl Chains {
         self.links[key as usize] = Link { previous: last, next: first };
         self.links[last as usize].next = key;
         self.links[first as usize].previous = key;
+        Ok(())
     }
 
     pub fn remove(&mut self, hash: u32, key: Key) {

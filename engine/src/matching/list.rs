@@ -1,6 +1,10 @@
 //! A list in order of insertion, whose entries can leave from anywhere in constant time.
 
+use std::collections::TryReserveError;
 use std::ops::{Index, IndexMut};
+
+use crate::Error;
+use crate::room::Container;
 
 /// Names an entry until it is removed.
 pub type Key = u32;
@@ -57,6 +61,17 @@ impl<T> List<T> {
         key
     }
 
+    /// Makes sure that the next `push` need not allocate.
+    #[inline(always)]
+    pub fn fit_one(&mut self) -> Result<(), Error> {
+        if self.free == NONE && !self.grow_if_possible() { Err(Error::NoMemory) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn grow_if_possible(&mut self) -> bool {
+        self.nodes.fit(1).map(|()| self.grow()).is_ok()
+    }
+
     #[cold]
     fn grow(&mut self) {
         self.free = self.nodes.len() as Key;
@@ -105,6 +120,20 @@ impl<T> List<T> {
             let node = self.nodes.get(next as usize)?;
             Some((std::mem::replace(&mut next, node.next), node.value.as_ref()?))
         })
+    }
+}
+
+impl<T> Container for List<T> {
+    fn used(&self) -> usize {
+        self.len()
+    }
+
+    fn spare(&self) -> usize {
+        self.nodes.capacity() - self.len()
+    }
+
+    fn try_grow(&mut self, more: usize) -> Result<(), TryReserveError> {
+        self.nodes.try_reserve(more)
     }
 }
 

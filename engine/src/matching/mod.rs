@@ -3,6 +3,7 @@
 //! Both queues are plain lists while matches are found near the head. The first search that goes
 //! deeper builds a hash index, which lasts until the queue empties. MPIs set ignore bits even on
 //! exact receives, so the index is by [`Class`] of pattern, and wildcards hash like anything else.
+//! An index for which there is no memory is dropped, and searches walk the list.
 
 mod chains;
 mod list;
@@ -14,6 +15,9 @@ use rustc_hash::FxHashMap;
 use chains::Chains;
 pub use list::Key;
 use list::List;
+
+use crate::Error;
+use crate::room::Container;
 
 /// How far a search walks before it turns to an index.
 const SHALLOW: usize = 8;
@@ -98,6 +102,11 @@ impl<T> Default for Posted<T> {
 
 impl<T> Posted<T> {
     #[inline(always)]
+    pub fn fit_one(&mut self) -> Result<(), Error> {
+        self.list.fit_one()
+    }
+
+    #[inline(always)]
     pub fn push(&mut self, pattern: Pattern, value: T) {
         self.postings += 1;
         let key = self.list.push(Posting { pattern, order: self.postings, value });
@@ -123,7 +132,9 @@ impl<T> Posted<T> {
             }
             let mut next = self.list.front().map(|(key, _)| key);
             while let Some(key) = next {
-                self.index(key);
+                if !self.index(key) {
+                    return self.list.iter().find(|(_, p)| p.pattern.accepts(label)).map(|p| p.0);
+                }
                 next = self.list.after(key);
             }
         }
@@ -133,11 +144,15 @@ impl<T> Posted<T> {
         self.classes.keys().filter_map(oldest_of).min_by_key(|&key| self.list[key].order)
     }
 
+    /// False if the index had to be dropped.
     #[inline(never)]
-    fn index(&mut self, key: Key) {
+    fn index(&mut self, key: Key) -> bool {
         let pattern = self.list[key].pattern;
-        self.chains.push(pattern.hash(), key);
-        *self.classes.entry(pattern.class()).or_default() += 1;
+        match self.classes.fit(1).and_then(|()| self.chains.push(pattern.hash(), key)) {
+            Ok(()) => *self.classes.entry(pattern.class()).or_default() += 1,
+            Err(_) => (self.chains, self.classes) = Default::default(),
+        }
+        !self.classes.is_empty()
     }
 
     #[inline(never)]
@@ -185,9 +200,12 @@ impl<T> Default for Unexpected<T> {
 impl<T> Unexpected<T> {
     pub fn push(&mut self, label: Label, value: T) {
         let key = self.list.push((label, value));
-        for (class, chains) in &mut self.indexes {
-            chains.push(class.hash(label), key);
-        }
+        self.list.grow_early();
+        self.indexes.retain_mut(|(class, chains)| chains.push(class.hash(label), key).is_ok());
+    }
+
+    pub fn fit_a_poll(&mut self) -> Result<(), Error> {
+        self.list.fit_a_poll()
     }
 
     #[inline(always)]
@@ -211,8 +229,10 @@ impl<T> Unexpected<T> {
                 if self.indexes.len() == INDEXES {
                     self.indexes.remove(0);
                 }
-                let mut chains = Chains::with_capacity(self.list.len());
-                self.list.iter().for_each(|(key, (label, _))| chains.push(class.hash(*label), key));
+                let entries = self.list.iter().map(|(key, (label, _))| (class.hash(*label), key));
+                let Ok(chains) = Chains::of(self.list.len(), entries) else {
+                    return self.list.iter().find(|(_, m)| pattern.accepts(m.0)).map(|m| m.0);
+                };
                 self.indexes.push((class, chains));
             }
         }
