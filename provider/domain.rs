@@ -21,6 +21,7 @@ pub struct Domain {
     pub settings: &'static Settings,
     /// The version that the application was written for, which sets the size of its structs.
     pub api_version: u32,
+    pub caps: u64,
     pub threading: Threading,
     pub format: Format,
     pub mr_mode: c_int,
@@ -41,7 +42,8 @@ static OPS: fi_ops_domain = ops!(fi_ops_domain {
     stx_ctx: endpoint::shared::open_transmit,
     srx_ctx: endpoint::shared::open_receive,
     query_atomic: transfer::atomic::query,
-} stubs { poll_open, query_collective, endpoint2 });
+    query_collective: transfer::collective::query,
+} stubs { poll_open, endpoint2 });
 
 pub unsafe extern "C" fn open(
     fabric: *mut fid_fabric,
@@ -56,14 +58,16 @@ pub unsafe extern "C" fn open(
         let attr = info.domain_attr;
         require(!attr.is_null(), FI_EINVAL)?;
         let threading = match (*attr).threading {
-            // The application has promised to serialise its calls into the domain.
-            FI_THREAD_DOMAIN => Threading::serialised(),
+            // The application has promised to serialise its calls into the domain. That does not
+            // cover an event queue, which drives the endpoints that join collectives.
+            FI_THREAD_DOMAIN if info.caps & FI_COLLECTIVE == 0 => Threading::serialised(),
             _ => Threading::SHARED,
         };
         let domain = Domain {
             _fabric: Arc::<Fabric>::of(fabric).clone(),
             settings: params::settings()?,
             api_version: (*fabric).api_version,
+            caps: info.caps,
             threading,
             format: Format::from_raw(info.addr_format).ok_or(-FI_EINVAL)?,
             mr_mode: info::mr_mode_bits((*attr).mr_mode),

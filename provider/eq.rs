@@ -1,25 +1,37 @@
 //! Event queues. They belong to the fabric, outside any domain's threading model, and so are always
-//! locked and drive no endpoint.
+//! locked. They drive only endpoints that have joined a collective, which are locked too.
 
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 use std::time::Duration;
 
+use engine::Error;
 use libfabric_sys::*;
 use parking_lot::Mutex;
-use transport::Buffer;
+use transport::{Buffer, Threading};
 
 use crate::fabric::Fabric;
 use crate::guard::guard;
 use crate::handle::{Object, Result, argument, array, close, entry, give, require, table};
 use crate::wait::{self, Bell, Waitable};
+use crate::worker::{Worker, Workers};
 use crate::{errno, ops, shared_object};
+
+enum Event {
+    /// With its type and bytes.
+    Entry(u32, Vec<u8>),
+    Failure {
+        handle: usize,
+        context: usize,
+        error: Error,
+    },
+}
 
 pub struct EventQueue {
     _fabric: Arc<Fabric>,
-    /// Each event's type and bytes.
-    events: Mutex<VecDeque<(u32, Vec<u8>)>>,
+    events: Mutex<VecDeque<Event>>,
+    pub workers: Workers,
     /// The application may write events of its own.
     writable: bool,
     bell: Arc<Bell>,
@@ -52,6 +64,7 @@ pub unsafe extern "C" fn open(
         let queue = EventQueue {
             _fabric: Arc::<Fabric>::of(fabric).clone(),
             events: Mutex::default(),
+            workers: Workers::new(Threading::SHARED),
             writable: attr.flags & FI_WRITE != 0,
             bell: Bell::new(attr.wait_obj)?,
         };
@@ -60,8 +73,30 @@ pub unsafe extern "C" fn open(
 }
 
 impl EventQueue {
-    pub fn push(&self, event: u32, bytes: Vec<u8>) {
-        self.events.lock().push_back((event, bytes));
+    fn push(&self, event: Event) {
+        self.events.lock().push_back(event);
+        self.bell.ring();
+    }
+
+    /// Reports the end of a control operation on the object at `handle`.
+    pub fn report(
+        &self,
+        kind: u32,
+        handle: usize,
+        context: usize,
+        result: std::result::Result<(), Error>,
+    ) {
+        // The fields of an `fi_eq_entry`.
+        let entry = [&handle.to_ne_bytes()[..], &context.to_ne_bytes(), &0u64.to_ne_bytes()];
+        self.push(match result {
+            Ok(()) => Event::Entry(kind, entry.concat()),
+            Err(error) => Event::Failure { handle, context, error },
+        });
+    }
+
+    /// From now on reading this queue drives `worker`, even for a thread that waits already.
+    pub fn drive(&self, worker: &Arc<Worker>) {
+        self.workers.add(worker);
         self.bell.ring();
     }
 }
@@ -72,7 +107,8 @@ impl Waitable for EventQueue {
     }
 
     fn arm(&self) -> Duration {
-        if self.events.lock().is_empty() { Duration::MAX } else { Duration::ZERO }
+        let longest = self.workers.arm(&self.bell);
+        if self.events.lock().is_empty() { longest } else { Duration::ZERO }
     }
 }
 
@@ -89,9 +125,12 @@ unsafe extern "C" fn read(
 ) -> isize {
     // SAFETY: the pointers are as fi_eq(3) says.
     length(|| unsafe {
-        let (mut events, buffer) =
-            (Arc::<EventQueue>::of(eq).events.lock(), Buffer::new(buffer.cast(), len));
-        let (kind, bytes) = events.front().ok_or(-FI_EAGAIN)?;
+        let queue = Arc::<EventQueue>::of(eq);
+        queue.workers.progress();
+        let (mut events, buffer) = (queue.events.lock(), Buffer::new(buffer.cast(), len));
+        let Event::Entry(kind, bytes) = events.front().ok_or(-FI_EAGAIN)? else {
+            return Err(-FI_EAVAIL);
+        };
         require(bytes.len() <= buffer.len(), FI_ETOOSMALL)?;
         give(event, *kind)?;
         let copied = buffer.fill(bytes);
@@ -118,9 +157,26 @@ unsafe extern "C" fn wait_and_read(
     })
 }
 
-/// No operation of ours reports an error here.
-unsafe extern "C" fn read_error(_: *mut fid_eq, _: *mut fi_eq_err_entry, _flags: u64) -> isize {
-    -FI_EAGAIN as isize
+unsafe extern "C" fn read_error(eq: *mut fid_eq, out: *mut fi_eq_err_entry, flags: u64) -> isize {
+    // SAFETY: the pointers are as fi_eq(3) says. Only a join fails here, and the entry has not
+    // grown since there were collectives.
+    length(|| unsafe {
+        let mut events = Arc::<EventQueue>::of(eq).events.lock();
+        let Some(&Event::Failure { handle, context, error }) = events.front() else {
+            return Err(-FI_EAGAIN);
+        };
+        let out = out.as_mut().ok_or(-FI_EINVAL)?;
+        (out.fid, out.context, out.data) = (handle as _, context as _, 0);
+        (out.err, out.prov_errno) = errno::codes(error);
+        // A buffer that the caller lends for details stays the caller's.
+        if std::mem::take(&mut out.err_data_size) == 0 {
+            out.err_data = std::ptr::null_mut();
+        }
+        if flags & FI_PEEK == 0 {
+            events.pop_front();
+        }
+        Ok(size_of::<fi_eq_err_entry>())
+    })
 }
 
 unsafe extern "C" fn write(
@@ -134,7 +190,7 @@ unsafe extern "C" fn write(
     length(|| unsafe {
         let queue = Arc::<EventQueue>::of(eq);
         require(queue.writable, FI_EINVAL)?;
-        queue.push(event, array(buffer.cast::<u8>(), len)?.to_vec());
+        queue.push(Event::Entry(event, array(buffer.cast::<u8>(), len)?.to_vec()));
         Ok(len)
     })
 }

@@ -5,6 +5,7 @@
 
 mod av;
 mod cntr;
+mod collective;
 mod cq;
 mod domain;
 mod endpoint;

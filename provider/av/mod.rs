@@ -1,8 +1,9 @@
 //! Address vectors. An insertion only stores the name; map and table are the same dense table.
 
 mod services;
+mod shared;
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,6 +13,8 @@ use libfabric_sys::*;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+use self::shared::Shared;
+use crate::collective::set::{self, Sets};
 use crate::domain::Domain;
 use crate::guard::guard;
 use crate::handle::{
@@ -25,6 +28,8 @@ const LOOKUP_PATIENCE: Duration = Duration::from_secs(10);
 pub struct AddressVector {
     pub domain: Arc<Domain>,
     pub table: Arc<engine::AddressVector>,
+    pub sets: Sets,
+    read_only: bool,
     /// When each look-up that is failing first failed.
     failing: Mutex<FxHashMap<SocketAddr, Instant>>,
 }
@@ -39,7 +44,8 @@ static OPS: fi_ops_av = ops!(fi_ops_av {
     remove: remove,
     lookup: lookup,
     straddr: straddr,
-} stubs { av_set, insert_auth_key, lookup_auth_key, set_user_id });
+    av_set: set::open,
+} stubs { insert_auth_key, lookup_auth_key, set_user_id });
 
 pub unsafe extern "C" fn open(
     domain: *mut fid_domain,
@@ -51,15 +57,27 @@ pub unsafe extern "C" fn open(
     entry(|| unsafe {
         let domain = Arc::<Domain>::of(domain);
         let attr = attr.as_mut().ok_or(-FI_EINVAL)?;
-        require(attr.name.is_null(), FI_ENOSYS)?;
-        require(attr.flags & !FI_SYMMETRIC == 0, FI_EBADFLAGS)?;
+        require(attr.flags & !(FI_SYMMETRIC | FI_READ) == 0, FI_EBADFLAGS)?;
         require((0..=16).contains(&attr.rx_ctx_bits) && attr.type_ <= FI_AV_TABLE, FI_EINVAL)?;
         if attr.type_ == FI_AV_UNSPEC {
             attr.type_ = FI_AV_MAP;
         }
+        let (read_only, context_bits) = (attr.flags & FI_READ != 0, attr.rx_ctx_bits as u32);
+        let names = if attr.name.is_null() {
+            require(!read_only, FI_EINVAL)?;
+            engine::AddressVector::new(domain.threading, context_bits)
+        } else {
+            let shared = Shared::open(CStr::from_ptr(attr.name), domain.format, read_only)?;
+            if attr.map_addr.is_null() {
+                attr.map_addr = shared.map().cast_mut().cast();
+            }
+            engine::AddressVector::shared(domain.threading, context_bits, Box::new(shared))
+        };
         let av = AddressVector {
             domain: domain.clone(),
-            table: Arc::new(engine::AddressVector::new(domain.threading, attr.rx_ctx_bits as u32)),
+            table: Arc::new(names),
+            sets: Sets::default(),
+            read_only,
             failing: Mutex::default(),
         };
         Arc::new(av).publish(fid_av { ops: table(&OPS), ..Default::default() }, context, out)
@@ -78,6 +96,7 @@ impl AddressVector {
         flags: u64,
         statuses: *mut c_void,
     ) -> Result<c_int> {
+        require(!self.read_only, FI_EACCES)?;
         require(flags & !(FI_MORE | FI_SYNC_ERR) == 0, FI_EBADFLAGS)?;
         require(flags & FI_SYNC_ERR == 0 || !statuses.is_null(), FI_EINVAL)?;
         let mut inserted: c_int = 0;
@@ -158,7 +177,8 @@ unsafe extern "C" fn remove(
     // SAFETY: the pointers are as fi_av(3) says.
     entry(|| unsafe {
         require(flags == 0, FI_EBADFLAGS)?;
-        let table = &Arc::<AddressVector>::of(av).table;
+        let AddressVector { table, read_only, .. } = &**Arc::<AddressVector>::of(av);
+        require(!read_only, FI_EACCES)?;
         // One bad index does not keep the others in.
         let results = array(indices, count)?.iter().map(|&index| table.remove(index));
         results.fold(Ok(()), std::result::Result::and).map_err(errno::code)

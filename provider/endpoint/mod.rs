@@ -24,6 +24,7 @@ use self::scalable::Scalable;
 use self::shared::{Members, SharedTransmit};
 use crate::av::AddressVector;
 use crate::cntr::Counter;
+use crate::collective::Groups;
 use crate::cq::Queue;
 use crate::domain::Domain;
 use crate::eq::EventQueue;
@@ -49,6 +50,7 @@ pub struct Port {
     caps: u64,
     role: Role,
     pub bound: Mutex<Bound>,
+    pub groups: Groups,
 }
 
 enum Role {
@@ -143,7 +145,14 @@ impl Endpoint {
             directed: caps & FI_DIRECTED_RECV != 0,
             transmit_flags: attributes.transmit_flags.into(),
             receive_flags: attributes.receive_flags.into(),
-            port: Arc::new(Port { domain, worker, caps, role, bound: Mutex::default() }),
+            port: Arc::new(Port {
+                domain,
+                worker,
+                caps,
+                role,
+                bound: Mutex::default(),
+                groups: Groups::default(),
+            }),
             aliases: Arc::default(),
             is_alias: false,
         }
@@ -159,6 +168,7 @@ impl Endpoint {
             rma: table(&transfer::rma::OPS),
             tagged: table(&transfer::tagged::OPS),
             atomic: table(&transfer::atomic::OPS),
+            collective: table(&transfer::collective::OPS),
             ..Default::default()
         };
         // SAFETY: the caller's promise, and `publish` has stored a handle in `out` if it succeeds.
@@ -272,6 +282,14 @@ impl Port {
         (u64::from(sends) * FI_SEND) | (u64::from(has(messages, FI_RECV)) * FI_RECV)
     }
 
+    /// A collective's messages must end at the context that runs it, which sharing would not allow.
+    pub fn check_collective(&self) -> Result {
+        let bound = self.bound.lock();
+        require(bound.enabled && self.worker.is_ours(), FI_EOPBADSTATE)?;
+        let alone = matches!(self.role, Role::Plain(_)) && bound.shared_receive.is_none();
+        require(alone && self.caps & self.domain.caps & FI_COLLECTIVE != 0, FI_EOPNOTSUPP)
+    }
+
     fn enable(&self) -> Result {
         let mut bound = self.bound.lock();
         let naming = match &self.role {
@@ -309,6 +327,7 @@ impl Port {
         bound
             .drivers()
             .chain([&self.domain.workers])
+            .chain(bound.events.iter().map(|events| &events.workers))
             .for_each(|workers| workers.remove(&self.worker));
         if let Some(shared) = &bound.shared_receive {
             shared.dismiss(self);

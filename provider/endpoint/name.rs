@@ -20,7 +20,8 @@ use crate::worker::Context;
 pub static OPS: fi_ops_cm = ops!(fi_ops_cm {
     getname: get_name,
     setname: set_name,
-} stubs { getpeer, connect, listen, accept, reject, shutdown, join });
+    join: crate::collective::join,
+} stubs { getpeer, connect, listen, accept, reject, shutdown });
 
 pub struct Naming {
     format: Format,

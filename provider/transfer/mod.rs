@@ -5,6 +5,7 @@
 //! and buffers stay ours until the operation completes, or until we return for an inject.
 
 pub mod atomic;
+pub mod collective;
 pub mod message;
 pub mod rma;
 pub mod tagged;
@@ -105,8 +106,8 @@ unsafe fn receive(
 
 /// Defines the entry points of one ops table. Each body has `$endpoint` and may use `?`.
 macro_rules! calls {
-    ($(fn $name:ident($endpoint:ident $(, $arg:tt: $type:ty)* $(,)?) $body:block)*) => {$(
-        unsafe extern "C" fn $name(handle: *mut fid_ep $(, $arg: $type)*) -> isize {
+    ($(fn $name:ident$(<$constant:ident>)?($endpoint:ident $(, $arg:tt: $type:ty)* $(,)?) $body:block)*) => {$(
+        unsafe extern "C" fn $name$(<const $constant: u32>)?(handle: *mut fid_ep $(, $arg: $type)*) -> isize {
             // SAFETY: see `transfer`.
             unsafe { call(handle, #[inline(always)] |$endpoint: &Endpoint| $body) }
         }

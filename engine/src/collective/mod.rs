@@ -136,7 +136,7 @@ pub(crate) struct Collectives {
 }
 
 enum Ending {
-    Report { context: usize, flags: Flags },
+    Report(usize),
     Joined(Box<dyn FnOnce(Result<(), Error>) + Send>),
 }
 
@@ -144,6 +144,7 @@ struct Running {
     members: Arc<[u64]>,
     tag: u64,
     call: Call,
+    flags: Flags,
     steps: Vec<Step>,
     next: usize,
     /// By `schedule::Area`.
@@ -215,7 +216,7 @@ impl<T: Transport> Context<T> {
         let key = mix(group.key, self.collectives.begun.get(&group.key).copied().unwrap_or(0));
         if group.rank.is_some() {
             let ending = Ending::Joined(Box::new(joined));
-            self.begin(group, Call::BARRIER, [Buffer::EMPTY; 2], false, ending)?;
+            self.begin(group, Call::BARRIER, [Buffer::EMPTY; 2], Flags::empty(), ending)?;
         } else {
             joined(Ok(()));
         }
@@ -233,12 +234,11 @@ impl<T: Transport> Context<T> {
         &mut self,
         group: &Group,
         call: Call,
-        [input, output]: [Buffer; 2],
+        buffers: [Buffer; 2],
         flags: Flags,
         context: usize,
     ) -> Result<(), Error> {
-        let ending = Ending::Report { context, flags };
-        self.begin(group, call, [input, output], flags.contains(Flags::INJECT), ending)
+        self.begin(group, call, buffers, flags, Ending::Report(context))
     }
 
     /// A refused call takes no number, so the members stay in step.
@@ -247,7 +247,7 @@ impl<T: Transport> Context<T> {
         group: &Group,
         call: Call,
         [input, output]: [Buffer; 2],
-        inject: bool,
+        flags: Flags,
         ending: Ending,
     ) -> Result<(), Error> {
         let shape = group.shape(&call)?;
@@ -259,7 +259,7 @@ impl<T: Transport> Context<T> {
         let (mut input, output) = (input.part(0, given), output.part(0, got));
         let overlap = input.address().max(output.address())
             < (input.address() + given).min(output.address() + got);
-        let saved = if inject || overlap { given } else { 0 };
+        let saved = if flags.contains(Flags::INJECT) || overlap { given } else { 0 };
         let scratch = Scratch::new(room + saved).ok_or(Error::NoMemory)?;
         if saved > 0 {
             let copy = scratch.buffer().part(room, saved);
@@ -272,6 +272,7 @@ impl<T: Transport> Context<T> {
             members: group.members.clone(),
             tag: group.key.wrapping_add(*begun) << STATUS.count_ones(),
             call,
+            flags,
             steps: schedule.steps,
             next: 0,
             areas: [input, output, scratch.buffer().part(0, room)],
@@ -331,11 +332,9 @@ impl<T: Transport> Context<T> {
             running.next += 1;
             moved = true;
         }
-        let Running { ending, result, .. } = self.collectives.running.remove(operation);
+        let Running { ending, flags, result, .. } = self.collectives.running.remove(operation);
         match ending {
-            Ending::Report { context, flags } => {
-                self.core.reporter.collected(context, flags, result)
-            }
+            Ending::Report(context) => self.core.reporter.collected(context, flags, result),
             Ending::Joined(joined) => joined(result),
         }
         true
@@ -354,7 +353,9 @@ impl<T: Transport> Context<T> {
                     }
                 };
                 let (to, tag) = (running.members[rank], running.tag | status);
-                let flags = Flags::COLLECTIVE | Flags::SEND | Flags::INJECT_COMPLETE;
+                // A round waits for no acknowledgement unless the application asks for one.
+                let level = running.flags & (Flags::TRANSMIT_COMPLETE | Flags::DELIVERY_COMPLETE);
+                let flags = Flags::COLLECTIVE | Flags::SEND | Flags::INJECT_COMPLETE | level;
                 return self.send(to, &[data], tag, 0, flags, operation).map(|()| 1);
             }
             (Step::Receive(rank, place), _) => {

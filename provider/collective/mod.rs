@@ -1,0 +1,114 @@
+//! Joining groups, and what a collective address stands for: a joined group or a set.
+//!
+//! Addresses are numbers that are never used twice, so a stale one is an error and nothing worse.
+//! A port's groups are locked before its context.
+
+pub mod set;
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use engine::Error;
+use engine::collective::Group;
+use libfabric_sys::*;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use self::set::Set;
+use crate::endpoint::{Endpoint, Port};
+use crate::handle::{Object, Result, argument, close, entry, require};
+use crate::{errno, ops};
+
+/// Far from every index of an address vector, so that a mix-up is noticed.
+fn fresh_address() -> fi_addr_t {
+    static NEXT: AtomicU64 = AtomicU64::new(1 << 47);
+    NEXT.fetch_add(1, Relaxed)
+}
+
+/// The groups that one port has joined, by their addresses.
+#[derive(Default)]
+pub struct Groups(Mutex<FxHashMap<fi_addr_t, Group>>);
+
+impl Port {
+    pub fn group(&self, address: fi_addr_t) -> Result<Group> {
+        if let Some(joined) = self.groups.0.lock().get(&address).filter(|_| self.worker.is_ours()) {
+            return Ok(joined.clone());
+        }
+        self.check_collective()?;
+        let av = self.av().ok_or(-FI_ENOAV)?;
+        let members = av.sets.members(address).ok_or(-FI_EINVAL)?;
+        for &member in &members {
+            if av.table.address(member) == Err(Error::Unresolved) {
+                av.resolve(member).map_err(errno::code)?;
+            }
+        }
+        self.worker.context.lock().group(&members).map_err(errno::code)
+    }
+}
+
+/// What stands behind a `fid_mc`.
+struct Membership {
+    port: Arc<Port>,
+    address: fi_addr_t,
+    /// Shared with a join that is under way, which reports nothing once this has gone.
+    open: Arc<()>,
+}
+
+impl Object for Membership {
+    type Fid = fid_mc;
+    const CLASS: usize = FI_CLASS_MC;
+
+    fn ops() -> &'static fi_ops {
+        static OPS: fi_ops = ops!(fi_ops { close: close::<Membership> } stubs { bind, control, ops_open, tostr, ops_set });
+        &OPS
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        if let Some(group) = self.port.groups.0.lock().remove(&self.address) {
+            self.port.worker.context.lock().leave(&group);
+        }
+    }
+}
+
+/// `fi_join_collective`. The set alone decides who takes part, so the members of an enclosing
+/// group may call too, or not.
+pub unsafe extern "C" fn join(
+    endpoint: *mut fid_ep,
+    wanted: *const c_void,
+    flags: u64,
+    out: *mut *mut fid_mc,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the pointers are as fi_collective(3) says, and `publish` stores a handle in `out`.
+    entry(|| unsafe {
+        // Without this flag the call is for multicast.
+        require(flags & FI_COLLECTIVE != 0, FI_ENOSYS)?;
+        require(flags & !(FI_COLLECTIVE | FI_SEND | FI_RECV) == 0, FI_EBADFLAGS)?;
+        let port = &Endpoint::of(endpoint).port;
+        let set = argument(wanted.cast::<fi_collective_addr>())?.set;
+        let group = port.group(Set::cast(set.cast_mut().cast()).ok_or(-FI_EINVAL)?.address)?;
+        let events = port.bound.lock().events.clone().ok_or(-FI_ENOEQ)?;
+        events.drive(&port.worker);
+
+        let address = fresh_address();
+        let membership = Membership { port: port.clone(), address, open: Arc::default() };
+        let open = Arc::downgrade(&membership.open);
+        membership.publish(fid_mc { fi_addr: address, ..Default::default() }, context, out)?;
+        let (handle, context) = (*out as usize, context as usize);
+        let report = move |result| {
+            if open.strong_count() > 0 {
+                events.report(FI_JOIN_COMPLETE, handle, context, result);
+            }
+        };
+        // Held throughout: another thread may see the event, and use the group, before we return.
+        let mut groups = port.groups.0.lock();
+        let joined = port.worker.context.lock().join(&group, report);
+        let joined = joined.map(|group| _ = groups.insert(address, group));
+        drop(groups);
+        joined.map_err(errno::code).inspect_err(|_| _ = close::<Membership>((*out).cast()))
+    })
+}
