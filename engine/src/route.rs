@@ -172,6 +172,13 @@ impl<T: Transport> Context<T> {
         Ok(peer)
     }
 
+    /// Finds out whether the directory that `destination` waits for still lives.
+    pub fn watch_directory(&mut self, destination: u64) {
+        if let Ok(Ok(peer)) = self.core.av.address(destination).map(|address| self.connect(&address)) {
+            self.transport.watch(peer);
+        }
+    }
+
     fn ask_directory(&mut self, directory: &Address, context: u16) -> Result<Address, Error> {
         let wanted = Identity { context, ..directory.identity() };
         if let Some(&Some(answer)) = self.core.routes.located.get(&wanted) {
@@ -182,6 +189,6 @@ impl<T: Transport> Context<T> {
             self.emit(peer, &Frame::Locate(context), &[], Notify::No)?;
             self.core.routes.located.insert(wanted, None);
         }
-        Err(Error::Again)
+        Err(Error::Unresolved)
     }
 }

@@ -17,6 +17,13 @@ use crate::{Completion, Error, Flags, MAX_ATOMIC};
 
 impl Core {
     fn admit(&mut self, access: &Access, rights: Flags) -> Result<Admitted, Error> {
+        self.admit_spans(access, rights).inspect_err(|error| {
+            log::warn!("{} refuses {rights:?} of {:x?}: {error}", self.address, access.spans);
+        })
+    }
+
+    #[inline(always)]
+    fn admit_spans(&mut self, access: &Access, rights: Flags) -> Result<Admitted, Error> {
         let mut admitted = Admitted::default();
         // An empty span touches nothing, and MPIs send them with no key.
         for span in access.spans.iter().filter(|span| span.len != 0 || span.key != 0) {

@@ -120,6 +120,9 @@ impl AddressVector {
     /// no lock may be held.
     pub fn resolve(&self, destination: u64) -> std::result::Result<(), Error> {
         let Name::Socket(socket) = self.table.name(destination)? else { return Ok(()) };
+        if self.table.address(destination).is_ok() {
+            return Ok(());
+        }
         let error = match naming::lookup(socket) {
             Ok(address) => {
                 self.failing.lock().remove(&socket);

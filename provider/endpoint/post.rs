@@ -1,6 +1,7 @@
 //! Posting operations: a short way for ordinary ones, and one general way for everything else.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use engine::{ANY_SOURCE, Action, Buffers, Error, Flags, Request};
 use libfabric_sys::*;
@@ -12,6 +13,8 @@ use crate::handle::{Result, require};
 use crate::limits::INJECT_SIZE;
 
 const _: () = assert!(ANY_SOURCE == FI_ADDR_UNSPEC && INJECT_SIZE == engine::MAX_INJECT);
+
+const DIRECTORY_PATIENCE: Duration = Duration::from_secs(1);
 
 macro_rules! same_bits {
     ($($ours:ident = $theirs:ident),* $(,)?) => { $(const _: () = assert!(Flags::$ours.bits() == $theirs);)* };
@@ -175,7 +178,7 @@ impl Endpoint {
 }
 
 impl Port {
-    /// Starts an operation now, looking its peer up first if only a node and service are known.
+    /// Starts an operation now, looking its peer up first if its address is not known yet.
     pub fn start(&self, operation: &Operation) -> std::result::Result<(), Error> {
         let attempt = || match (operation, &self.role) {
             (Operation::Transmit(request), _) => self.worker.context.lock().submit(request),
@@ -201,7 +204,17 @@ impl Port {
         let (Operation::Transmit(Request { to: peer, .. })
         | Operation::Receive(Wanted { source: peer, .. })) = operation;
         self.av().ok_or(Error::UnknownAddress)?.resolve(*peer)?;
-        attempt()
+        // A scalable endpoint's directory answers from its own thread, so this wait is a round trip.
+        let start = Instant::now();
+        while start.elapsed() < DIRECTORY_PATIENCE {
+            match attempt() {
+                Err(Error::Unresolved) if self.worker.progress() => {}
+                Err(Error::Unresolved) => std::thread::sleep(Duration::from_micros(50)),
+                result => return result,
+            }
+        }
+        self.worker.context.lock().watch_directory(*peer);
+        Err(Error::Again)
     }
 
     /// Gives an error completion to an operation that never started.

@@ -162,7 +162,9 @@ fn domain(hints: &Attributes, caps: u64) -> Result<fi_domain_attr, Mismatch> {
     one_of("resource_mgmt", asked.resource_mgmt, &[FI_RM_ENABLED, FI_RM_DISABLED])?;
     Ok(fi_domain_attr {
         // Open MPI would put both of its endpoints into an open domain that we named unasked.
-        domain: asked.domain,
+        // Given an open domain back, Open MPI would use the one that it opened for messages for RMA
+        // too, under another `mr_mode`.
+        domain: std::ptr::null_mut(),
         // MPICH refuses a stronger model than the one it asked for.
         threading: one_of("threading", asked.threading, &threadings)?,
         control_progress: one_of("control_progress", asked.control_progress, &progresses)?,
@@ -199,6 +201,9 @@ fn mr_mode(api: u32, offered: Option<c_int>, caps: u64) -> c_int {
     // Intel MPI's first call names version 0, and the rest a version with mode bits.
     let before_bits = (version(1, 0)..version(1, 5)).contains(&api);
     match offered {
+        // Programs that count remote writes, as SHMEM does, compute their peers' keys and offsets
+        // instead of exchanging them.
+        Some(offered) if caps & FI_RMA_EVENT != 0 && offered & FI_MR_BASIC == 0 && !before_bits => 0,
         // The two old modes are choices, which fi_mr(3) does not let a provider clear.
         Some(mode) if mode & (FI_MR_BASIC | BASIC_MR) == FI_MR_BASIC => FI_MR_BASIC,
         Some(mode) if mode & (FI_MR_SCALABLE | BASIC_MR) == FI_MR_SCALABLE => FI_MR_SCALABLE,
