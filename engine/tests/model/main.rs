@@ -2,6 +2,8 @@
 
 mod av;
 mod cluster;
+mod frames;
 mod messages;
 mod protocol;
 mod rma;
+mod stranger;

@@ -1,0 +1,138 @@
+//! Shared memory keeps the contract of every transport, whichever lanes its frames take.
+
+mod vandal;
+
+use std::time::Instant;
+
+use shm_backend::Shm;
+use transport::contract::{self, Party, mixed_frames, until};
+use transport::sim::Dice;
+use transport::{Fault, Identity, Notify, Transport};
+
+use vandal::RINGS;
+
+fn open(who: Identity) -> Shm {
+    Shm::open(who, true).unwrap()
+}
+
+transport::contract_tests!(open);
+
+/// Sends enough short frames to look for a ring.
+fn be_busy(sender: &mut Party<Shm>, receiver: &mut Party<Shm>) {
+    (0..40).for_each(|_| _ = sender.send(receiver, b"busy", Notify::No));
+    while receiver.transport.poll(&mut receiver.record) {}
+}
+
+/// A receiver whose rings are all held, and the holders.
+fn besieged() -> (Party<Shm>, Vec<Party<Shm>>) {
+    let mut receiver = Party::open(&mut open);
+    let mut holders: Vec<_> = (0..RINGS).map(|_| Party::open(&mut open)).collect();
+    holders.iter_mut().for_each(|holder| be_busy(holder, &mut receiver));
+    assert!(holders.iter().all(|holder| holder.counter("shm_rings") == 1));
+    (receiver, holders)
+}
+
+#[test]
+fn copies_go_through_within_a_process_unless_they_are_turned_off() {
+    assert!(contract::a_copy_moves_the_right_bytes_or_is_refused(open) > 0);
+    let without = |who| Shm::open(who, false).unwrap();
+    assert_eq!(contract::a_copy_moves_the_right_bytes_or_is_refused(without), 0);
+}
+
+#[test]
+fn order_holds_across_ring_and_inbox_while_rings_come_and_go() {
+    let (mut a, mut b, _) = Party::pair(open);
+    let (frames, mut dice) = (mixed_frames(1, 5000), Dice(1));
+    for frame in &frames {
+        a.send(&mut b, frame, Notify::No);
+        match dice.up_to(99) {
+            0 => (0..2).for_each(|_| a.transport.tick(Instant::now())),
+            1..4 => b.poll(),
+            _ => {}
+        }
+    }
+    a.deliver(&mut b, frames.len());
+    assert!(b.record.from(a.who) == frames);
+    assert!(a.counter("shm_rings") > 10 && b.counter("shm_malformed") == 0);
+}
+
+#[test]
+fn order_holds_past_the_wrap_of_the_sequence() {
+    let (mut a, mut b, _) = Party::pair(open);
+    let frames: Vec<_> = (0..140_000u32).map(u32::to_le_bytes).collect();
+    frames.iter().for_each(|frame| _ = a.send(&mut b, frame, Notify::No));
+    a.deliver(&mut b, frames.len());
+    assert!(b.record.from(a.who) == frames);
+}
+
+#[test]
+fn more_busy_senders_than_rings_all_get_through_from_their_own_threads() {
+    let mut receiver = Party::open(&mut open);
+    let (address, senders) = (receiver.address, 0..2 * RINGS as u64);
+    let send = move |seed| {
+        let mut sender = Party::open(&mut open);
+        let to = sender.connect(&address);
+        for frame in mixed_frames(seed, 300) {
+            while sender.transport.send(to, &frame[..], &[], Notify::No).is_err() {
+                sender.poll();
+                std::thread::yield_now();
+            }
+        }
+        (sender, seed)
+    };
+    let threads: Vec<_> = senders.map(|seed| std::thread::spawn(move || send(seed))).collect();
+    until("every frame", || {
+        receiver.poll();
+        receiver.record.frames.len() == 300 * threads.len()
+    });
+    for (sender, seed) in threads.into_iter().map(|thread| thread.join().unwrap()) {
+        assert!(receiver.record.from(sender.who) == mixed_frames(seed, 300));
+    }
+}
+
+#[test]
+fn an_idle_ring_goes_to_a_busier_sender() {
+    let ((mut receiver, mut holders), mut late) = (besieged(), Party::open(&mut open));
+    be_busy(&mut late, &mut receiver);
+    assert_eq!(late.counter("shm_rings"), 0);
+    (0..2).for_each(|_| holders[0].transport.tick(Instant::now()));
+    receiver.poll();
+    be_busy(&mut late, &mut receiver);
+    assert_eq!((late.counter("shm_rings"), receiver.record.from(late.who).len()), (1, 80));
+}
+
+#[test]
+fn a_sender_that_goes_without_a_word_is_found_out_and_loses_its_ring() {
+    let ((mut receiver, mut holders), mut late) = (besieged(), Party::open(&mut open));
+    holders[0].send(&mut receiver, b"last words", Notify::No);
+    let (who, peer) = (holders[0].who, receiver.connect(&holders[0].address));
+    // Attaches its segment, which would otherwise vanish with the news that it is closed.
+    receiver.transport.watch(peer);
+    holders.remove(0);
+    receiver.transport.watch(peer);
+    receiver.poll();
+    assert_eq!(receiver.record.lost, [(peer, Fault::Closed)]);
+    assert_eq!(receiver.record.from(who).last().unwrap(), b"last words");
+    be_busy(&mut late, &mut receiver);
+    assert_eq!(late.counter("shm_rings"), 1);
+}
+
+#[test]
+fn a_close_is_told_from_a_death_even_if_the_inbox_had_no_room_for_the_goodbye() {
+    let (mut a, mut b, peer) = Party::pair(open);
+    b.connect(&a.address);
+    while a.transport.send(peer, b"filler", &[], Notify::No).is_ok() {}
+    a.transport.close(Instant::now());
+    drop(a);
+    until("word of the close", || {
+        b.poll();
+        !b.record.lost.is_empty()
+    });
+    assert_eq!(b.record.lost[0].1, Fault::Closed);
+}
+
+#[test]
+fn garbage_in_a_segment_causes_no_panic_and_no_hang() {
+    let malformed: u64 = (0..300).map(|seed| vandal::vandalise(&Dice(seed).bytes(2400))).sum();
+    assert!(malformed > 100, "the garbage was never read: {malformed}");
+}
