@@ -31,6 +31,8 @@ lint:
 	@ci/setup apt
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+	$(CARGO) fmt --manifest-path fuzz/Cargo.toml --check
+	$(CARGO) clippy --manifest-path fuzz/Cargo.toml --target-dir target --all-targets -- -D warnings
 	shellcheck --external-sources $(SCRIPTS)
 
 test-tools:
@@ -50,6 +52,18 @@ test-integration: build test-tools
 test-long: build test-tools
 	$(CARGO) test --locked --no-fail-fast --workspace --exclude fabtests-integration --exclude verbs_device -- --ignored
 	$(INTEGRATION) -- --ignored
+
+# Runs each target of fuzz/ in turn. Coverage guides it on the stable toolchain; sanitizers do not.
+FUZZ_SECONDS ?= 600
+FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
+.PHONY: fuzz
+
+fuzz:
+	@ci/setup apt
+	$(CARGO) fuzz --version >/dev/null 2>&1 || $(CARGO) install --locked cargo-fuzz
+	set -e; for target in $(FUZZ_TARGETS); do \
+		$(CARGO) fuzz run --sanitizer none $$target -- -max_total_time=$(FUZZ_SECONDS) -timeout=20; \
+	done
 
 # docs/performance.md has the method. ARGS=--help lists the options.
 BENCH = $(CARGO) run --locked --quiet -p rsmlx-bench --

@@ -1,0 +1,113 @@
+//! Verbs packets, damaged on their way between two live ends of the protocol.
+#![no_main]
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use transport::contract::Record;
+use transport::{Fault, Identity, MAX_FRAME, Notify, Peer, Token};
+use verbs_backend::packet::{Card, Header, LinkEnd, Location, VERSION};
+use verbs_backend::protocol::{Config, Full, LinkId, Protocol, Route, Wire};
+use zerocopy::{FromZeros, IntoBytes};
+
+const RC_SLOTS: usize = 2;
+
+/// Holds what one end has sent.
+#[derive(Default)]
+struct Outbox {
+    packets: VecDeque<Vec<u8>>,
+    links: [bool; RC_SLOTS],
+}
+
+impl Wire for Outbox {
+    fn route(&mut self, to: &Location) -> Result<Route, Fault> {
+        Ok(Route { port: 0, queue_pair: to.queue_pair.get(), mtu: 1024 })
+    }
+
+    fn send_ud(
+        &mut self,
+        _: Route,
+        head: &Header,
+        card: Option<&Card>,
+        body: &[u8],
+    ) -> Result<(), Full> {
+        self.packets.push_back([head.as_bytes(), card.map_or(&[], Card::as_bytes), body].concat());
+        Ok(())
+    }
+
+    fn send_rc(&mut self, link: LinkId, head: &Header, body: &[u8]) -> Result<(), Full> {
+        assert!(self.links[usize::from(link)], "a closed link was used");
+        self.packets.push_back([head.as_bytes(), body].concat());
+        Ok(())
+    }
+
+    fn open_link(&mut self, _: Peer) -> Result<(LinkId, LinkEnd), Fault> {
+        let link = self.links.iter().position(|open| !open).ok_or(Fault::Exhausted)?;
+        self.links[link] = true;
+        Ok((link as LinkId, LinkEnd::new_zeroed()))
+    }
+
+    fn connect_link(&mut self, _: LinkId, _: Route, _: &LinkEnd) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    fn close_link(&mut self, link: LinkId) -> Vec<Token> {
+        self.links[usize::from(link)] = false;
+        Vec::new()
+    }
+
+    fn is_copying(&self, _: LinkId) -> bool {
+        false
+    }
+
+    fn obstacle(&mut self, _: Route) -> Option<Fault> {
+        None
+    }
+
+    fn ends(&self, _: Route) -> (String, String) {
+        Default::default()
+    }
+}
+
+fn config(side: usize) -> Config {
+    let who = Identity { endpoint: side as u64 + 1, context: 0 };
+    let queue_pair = (side as u32).into();
+    let location = Location { version: VERSION, takes_rc: 1, queue_pair, ..Location::new_zeroed() };
+    let peer_timeout = Duration::from_secs(5);
+    Config { who, location, ud_data: true, rc_slots: RC_SLOTS, receive_buffers: 64, peer_timeout }
+}
+
+// Each 4 bytes are a step for one end.
+libfuzzer_sys::fuzz_target!(|script: &[u8]| {
+    let mut ends = [0, 1].map(|side| (Protocol::new(config(side)), Record::default()));
+    let (mut outboxes, mut now) = (<[Outbox; 2]>::default(), 0);
+    for &[step, x, y, z] in script.as_chunks().0 {
+        let side = usize::from(step % 2);
+        let ((protocol, record), other) = (&mut ends[side], config(1 - side));
+        let [wire, theirs] = outboxes.get_disjoint_mut([side, 1 - side]).unwrap();
+        match (step / 2 % 8, theirs.packets.front_mut()) {
+            (0, _) => {
+                let Ok(to) = protocol.connect(other.who, &other.location, wire) else { continue };
+                let len = 1 + usize::from(u16::from_le_bytes([x, y])) % MAX_FRAME;
+                let notify = [Notify::No, Notify::Arrived(1), Notify::Processed(2)][z as usize % 3];
+                _ = protocol.send(to, &[], &[0; MAX_FRAME][..len], notify, wire);
+            }
+            (1, _) => {
+                now += u64::from(x) << (y % 16);
+                protocol.advance(now, wire);
+            }
+            (2, Some(packet)) => packet.iter_mut().skip(x.into()).take(1).for_each(|at| *at ^= y),
+            (3, Some(packet)) => packet.resize(usize::from(x) << (y % 7), z),
+            (4, Some(packet)) => protocol.receive(packet, wire, None::<&mut Record>),
+            (5, _) => _ = theirs.packets.pop_front(),
+            (6, _) => protocol.deliver(record),
+            _ => {
+                for packet in theirs.packets.drain(..theirs.packets.len().min(x.into())) {
+                    protocol.receive(&packet, wire, Some(&mut *record));
+                }
+            }
+        }
+        protocol.flush(wire);
+        assert!(record.frames.drain(..).all(|(_, frame)| (1..=MAX_FRAME).contains(&frame.len())));
+    }
+});
