@@ -12,7 +12,8 @@ static void open_member(struct spec spec)
 {
     spec.more_caps = FI_COLLECTIVE, spec.disabled = true;
     me = open_node(spec);
-    OK(fi_eq_open(me->fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_UNSPEC}, &eq, NULL));
+    struct fid_fabric *fabric = (spec.beside ?: me)->fabric;
+    OK(fi_eq_open(fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_UNSPEC}, &eq, NULL));
     OK(fi_ep_bind(me->ep, &eq->fid, 0));
     OK(fi_enable(me->ep));
     OK(fi_getname(&me->ep->fid, me->name, &(size_t){NAME_SIZE}));
@@ -286,6 +287,27 @@ CASE(every_member_gets_the_same_bits_from_a_reduction)
     run_ranks(6, reduce_reals);
 }
 
+static void go_by_socket(void)
+{
+    struct node sockets = {0};
+    struct fi_info *hints = hints_for((struct spec){.more_caps = FI_COLLECTIVE});
+    hints->addr_format = FI_SOCKADDR_IN;
+    OK(fi_getinfo(FI_VERSION(1, 21), "127.0.0.1", NULL, FI_SOURCE, hints, &sockets.info));
+    OK(fi_fabric(sockets.info->fabric_attr, &sockets.fabric, NULL));
+    OK(fi_domain(sockets.fabric, sockets.info, &sockets.domain, NULL));
+    OK(fi_av_open(sockets.domain, &(struct fi_av_attr){.type = FI_AV_TABLE}, &sockets.av, NULL));
+    open_member((struct spec){.beside = &sockets});
+    struct fid_mc *mc = JOIN_ALL();
+    end(begin(fi_mc_addr(mc), FI_ALLTOALL, 100, 0, false));
+    OK(fi_close(&mc->fid));
+    close_member();
+}
+
+HOST_CASE(members_may_be_known_by_socket_address)
+{
+    run_ranks(3, go_by_socket);
+}
+
 static void survive(void)
 {
     open_member((struct spec){0});
@@ -383,6 +405,16 @@ CASE(bad_arguments_are_refused_and_completions_follow_the_binding)
     set = range(0, 0, 1);
     EQ(fi_join_collective(deaf->ep, FI_ADDR_NOTAVAIL, set, 0, &mc, NULL), -FI_ENOEQ);
     close_node(deaf);
+
+    struct node *sharer = OPEN(.beside = me, .disabled = true);
+    struct fid_ep *receives;
+    OK(fi_srx_context(me->domain, me->info->rx_attr, &receives, NULL));
+    OK(fi_ep_bind(sharer->ep, &receives->fid, 0));
+    EQ(fi_join_collective(sharer->ep, FI_ADDR_NOTAVAIL, set, 0, &mc, NULL), -FI_EOPBADSTATE);
+    OK(fi_enable(sharer->ep));
+    EQ(fi_join_collective(sharer->ep, FI_ADDR_NOTAVAIL, set, 0, &mc, NULL), -FI_EOPNOTSUPP);
+    close_node(sharer);
+    OK(fi_close(&receives->fid));
     OK(fi_close(&set->fid));
     close_member();
 }

@@ -11,6 +11,7 @@ cases! {
         a_barrier_waits_for_every_member,
         set_operations_decide_the_members_and_their_order,
         every_member_gets_the_same_bits_from_a_reduction,
+        members_may_be_known_by_socket_address,
         a_dead_member_gives_errors_and_the_rest_can_regroup,
         queries_say_what_can_be_done,
         bad_arguments_are_refused_and_completions_follow_the_binding,

@@ -5,7 +5,7 @@ use std::env;
 use fabtests_integration::{Job, Outcome, lab};
 
 /// Every program that has a case which suits the lab.
-const PROGRAMS: [&str; 13] = [
+const PROGRAMS: [&str; 15] = [
     "av",
     "completions",
     "messages",
@@ -19,6 +19,8 @@ const PROGRAMS: [&str; 13] = [
     "guest",
     "floods",
     "network",
+    "collectives",
+    "shared_av",
 ];
 
 const MESSAGES: usize = 2;
