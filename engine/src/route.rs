@@ -174,7 +174,9 @@ impl<T: Transport> Context<T> {
 
     /// Finds out whether the directory that `destination` waits for still lives.
     pub fn watch_directory(&mut self, destination: u64) {
-        if let Ok(Ok(peer)) = self.core.av.address(destination).map(|address| self.connect(&address)) {
+        if let Ok(Ok(peer)) =
+            self.core.av.address(destination).map(|address| self.connect(&address))
+        {
             self.transport.watch(peer);
         }
     }

@@ -203,7 +203,9 @@ fn mr_mode(api: u32, offered: Option<c_int>, caps: u64) -> c_int {
     match offered {
         // Programs that count remote writes, as SHMEM does, compute their peers' keys and offsets
         // instead of exchanging them.
-        Some(offered) if caps & FI_RMA_EVENT != 0 && offered & FI_MR_BASIC == 0 && !before_bits => 0,
+        Some(offered) if caps & FI_RMA_EVENT != 0 && offered & FI_MR_BASIC == 0 && !before_bits => {
+            0
+        }
         // The two old modes are choices, which fi_mr(3) does not let a provider clear.
         Some(mode) if mode & (FI_MR_BASIC | BASIC_MR) == FI_MR_BASIC => FI_MR_BASIC,
         Some(mode) if mode & (FI_MR_SCALABLE | BASIC_MR) == FI_MR_SCALABLE => FI_MR_SCALABLE,

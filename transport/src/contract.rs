@@ -185,7 +185,8 @@ pub fn frames_of_every_length_arrive_whole_and_in_order<T: Transport>(open: impl
     assert!((1..=MAX_FRAME - MAX_HEAD).contains(&a.transport.limits(peer).chunk));
     // Every length near a power of two, where buffers and packets end, and a spread between them.
     let near_an_edge = |len: &usize| len.next_power_of_two() - len < 160 || len % 1024 < 2;
-    let wanted = |len: &usize| near_an_edge(len) || len % 97 == 0 || *len > MAX_FRAME - MAX_HEAD;
+    let wanted =
+        |len: &usize| near_an_edge(len) || len.is_multiple_of(97) || *len > MAX_FRAME - MAX_HEAD;
     let bytes = Dice(1).bytes(2 * MAX_FRAME);
     let frames: Vec<_> = (1..=MAX_FRAME).filter(wanted).map(|len| &bytes[len..2 * len]).collect();
     frames.iter().for_each(|frame| _ = a.send(&mut b, frame, Notify::No));
