@@ -78,7 +78,7 @@ impl Inbound {
                 self.free_ring(index, segment);
                 return true;
             }
-            consumer.take(ring, record, |frame| sink.frame(peer, frame));
+            consumer.take(ring, record, |frame| link.deliver(peer, frame, sink));
         }
         consumer.release(ring);
         consumer.position() != start
@@ -145,7 +145,7 @@ impl Inbound {
                     sink.met(peer, who);
                 }
                 match envelope.content() {
-                    Some(Content::Frame) => sink.frame(peer, frame),
+                    Some(Content::Frame) => link.deliver(peer, frame, sink),
                     Some(Content::Goodbye) => gone(peer, Fault::Closed),
                     Some(Content::Claimed(index))
                         if link.ring_in.is_none() && self.active & 1 << index == 0 =>

@@ -3,14 +3,14 @@
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
-use transport::{Fault, Identity, Peer, Token};
+use transport::{Fault, Identity, Peer, Sink, Token};
 
-use crate::ring::Producer;
+use crate::ring::{Memory, Producer, Word};
 use crate::segment::Segment;
 use crate::{life, sysv};
 
@@ -32,6 +32,8 @@ pub struct Link {
     pub sent_at_tick: u16,
     /// Frames whose processing the engine wants to hear of, oldest first.
     pub awaited: VecDeque<Awaited>,
+    /// It is in `Shm::awaiting`.
+    pub listed: bool,
     /// The engine has been told who this is.
     pub introduced: bool,
     pub cma_failed: bool,
@@ -67,6 +69,29 @@ impl Link {
             }
         }
         Ok(self.segment.as_ref())
+    }
+
+    /// Reports the awaited frames that the peer has moved past. True if there were any.
+    #[inline(never)]
+    pub fn report_processed(&mut self, sink: &mut impl Sink) -> bool {
+        let (Some(segment), before) = (&self.segment, self.awaited.len()) else { return false };
+        let head = |ring| match ring {
+            Some(index) => segment.ring(index).load(Word::Head, Acquire),
+            None => segment.inbox().load(Word::Head, Acquire),
+        };
+        while let Some(frame) = self.awaited.pop_front_if(|frame| head(frame.ring) >= frame.end) {
+            sink.done(frame.token);
+        }
+        self.awaited.len() != before
+    }
+
+    /// Passes a frame from the peer on, after the news of ours that it may be the answer to.
+    #[inline(always)]
+    pub fn deliver(&mut self, peer: Peer, frame: &[u8], sink: &mut impl Sink) {
+        if !self.awaited.is_empty() {
+            self.report_processed(sink);
+        }
+        sink.frame(peer, frame);
     }
 
     /// Asks the kernel whether the peer is still there.
@@ -107,6 +132,7 @@ impl Links {
             heat: 0,
             sent_at_tick: 0,
             awaited: VecDeque::new(),
+            listed: false,
             introduced: false,
             cma_failed: false,
             starved_since: None,

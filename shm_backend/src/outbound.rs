@@ -3,7 +3,7 @@
 //! A short frame goes into our private ring there, if we hold one and it has room. Everything else
 //! goes into the inbox. One sequence counts both, which lets the receiver restore the order.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use transport::{Again, Fault, Notify, Path, Peer, Sent, Sink, crowd};
 use zerocopy::IntoBytes;
@@ -36,11 +36,11 @@ impl Shm {
         let Notify::Processed(token) = notify else {
             return Ok(Sent { path: Path::Shm, pending: false });
         };
-        let awaited = &mut self.links[to].awaited;
-        if awaited.is_empty() {
+        let link = &mut self.links[to];
+        if !std::mem::replace(&mut link.listed, true) {
             self.awaiting.push(to);
         }
-        awaited.push_back(Awaited { ring, end, token });
+        link.awaited.push_back(Awaited { ring, end, token });
         self.nap = crate::SHORTEST_NAP;
         Ok(Sent { path: Path::Shm, pending: true })
     }
@@ -138,17 +138,9 @@ impl Shm {
         let mut any = false;
         self.awaiting.retain(|&peer| {
             let link = &mut self.links[peer];
-            let Some(segment) = &link.segment else { return false };
-            let head = |ring| match ring {
-                Some(index) => segment.ring(index).load(Word::Head, Acquire),
-                None => segment.inbox().load(Word::Head, Acquire),
-            };
-            while let Some(frame) = link.awaited.pop_front_if(|frame| head(frame.ring) >= frame.end)
-            {
-                sink.done(frame.token);
-                any = true;
-            }
-            !link.awaited.is_empty()
+            any |= link.report_processed(sink);
+            link.listed = !link.awaited.is_empty();
+            link.listed
         });
         any
     }

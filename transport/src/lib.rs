@@ -59,7 +59,8 @@ pub enum Notify {
     /// must not wait for the peer's application to poll.
     Arrived(Token),
     /// The peer's [`Sink::frame`] has returned for the frame. The news must get back even if the
-    /// peer's application never polls again.
+    /// peer's application never polls again, and must come before any frame that the peer sent
+    /// after that poll: Intel MPI hangs in `MPI_Win_free` if an answer overtakes the completion.
     Processed(Token),
 }
 
