@@ -165,6 +165,12 @@ static void in_each_kind_of_window(void (*check)(struct window *, int), int coun
 {
     for (int dynamic = STATIC; dynamic <= DYNAMIC; dynamic++) {
         for (int native_atomics = 0; native_atomics < 2; native_atomics++) {
+#ifdef I_MPI_VERSION
+            /* Intel MPI 2021.18 exchanges no keys for a dynamic window. With these hints it still
+             * issues atomics there, under uninitialised keys, which the target rightly refuses. */
+            if (dynamic && native_atomics)
+                continue;
+#endif
             struct window window = open_window(count * 8, dynamic, native_atomics);
             check(&window, count);
             close_window(&window);
