@@ -45,12 +45,13 @@ test-unit:
 test-device:
 	@ci/setup apt lab
 	ci/lab-device-tests
+	ci/lab-verbs-tests
 
 test-integration: build test-tools
 	$(INTEGRATION)
 
 test-long: build test-tools
-	$(CARGO) test --locked --no-fail-fast --workspace --exclude fabtests-integration --exclude verbs_device -- --ignored
+	$(CARGO) test --locked --no-fail-fast --workspace --exclude fabtests-integration --exclude verbs_device --exclude verbs_backend -- --ignored
 	$(INTEGRATION) -- --ignored
 
 # Runs each target of fuzz/ in turn. Coverage guides it on the stable toolchain; sanitizers do not.

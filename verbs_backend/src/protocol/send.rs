@@ -257,7 +257,10 @@ impl Protocol {
         if advance > out.next.wrapping_sub(out.acked) {
             return false;
         }
-        out.granted = header.window.min(MAX_WINDOW);
+        // At most doubling in a round trip gives the receiver time to see who else is sending.
+        let earned =
+            (u32::from(out.granted) + advance).clamp(FIRST_WINDOW.into(), MAX_WINDOW.into());
+        out.granted = header.window.min(earned as u8);
         if advance != 0 {
             out.acked = ack;
             while let Some(id) = self.store.pop_if(&mut out.frames, |f| !before(ack, f.end)) {

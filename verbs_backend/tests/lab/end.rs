@@ -1,0 +1,150 @@
+//! An endpoint that sends numbered frames and checks those that it gets.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use settings::Settings;
+use transport::{Address, Fault, Identity, MAX_FRAME, Notify, Path, Peer, Sink, Token, Transport};
+use verbs_backend::Verbs;
+
+/// Far longer than anything takes, even under emulation.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct Heard {
+    pub frames: BTreeMap<Peer, usize>,
+    pub done: Vec<Token>,
+    pub refused: Vec<Token>,
+    pub lost: Vec<Fault>,
+}
+
+pub struct End {
+    pub verbs: Verbs,
+    pub address: Address,
+    pub heard: Heard,
+    pub sent: BTreeMap<Peer, usize>,
+    pub paths: Vec<Path>,
+}
+
+/// Sizes on both sides of the limits for inline sends and of every MTU.
+pub fn frame(number: usize) -> &'static [u8] {
+    const SIZES: [usize; 16] =
+        [1, 8, 156, 157, 188, 189, 944, 945, 1000, 4016, 4017, 4200, 64, MAX_FRAME, 32, 24];
+    static NOISE: LazyLock<Vec<u8>> =
+        LazyLock::new(|| (0..2 * MAX_FRAME).map(|at| (at * at / 7) as u8).collect());
+    &NOISE[number % MAX_FRAME..][..SIZES[number % SIZES.len()]]
+}
+
+impl Sink for Heard {
+    fn met(&mut self, peer: Peer, _: Identity) {
+        self.frames.entry(peer).or_default();
+    }
+
+    fn frame(&mut self, from: Peer, bytes: &[u8]) {
+        let number = self.frames.get_mut(&from).expect("a peer is introduced first");
+        assert!(bytes == frame(*number), "frame {number} is wrong");
+        *number += 1;
+    }
+
+    fn done(&mut self, token: Token) {
+        self.done.push(token);
+    }
+
+    fn refused(&mut self, token: Token) {
+        self.refused.push(token);
+    }
+
+    fn lost(&mut self, _: Peer, cause: Fault) {
+        self.lost.push(cause);
+    }
+}
+
+/// `changes` are like `TRANSPORTS=ud RC_SLOTS=4`.
+pub fn settings(changes: &str) -> Settings {
+    let changes = changes.split_whitespace().filter_map(|change| change.split_once('='));
+    let changes: BTreeMap<_, _> = changes.collect();
+    Settings::read(|variable| Some(changes.get(&variable[settings::PREFIX.len()..])?.to_string()))
+        .unwrap()
+}
+
+/// Repeats `step` until it returns true.
+#[track_caller]
+pub fn until(mut step: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !step() {
+        assert!(start.elapsed() < PATIENCE, "it never happened");
+        // Soft-RoCE does its work on this very core.
+        std::thread::yield_now();
+    }
+}
+
+impl End {
+    pub fn open(changes: &str) -> Self {
+        crate::take_errors();
+        let who = Identity::fresh();
+        let (verbs, mut address) =
+            (Verbs::open(who, &settings(changes)).unwrap(), Address::new(who));
+        verbs.describe(&mut address);
+        Self { verbs, address, heard: Heard::default(), sent: BTreeMap::new(), paths: Vec::new() }
+    }
+
+    /// Two ends, each with its handle for the other.
+    pub fn pair(changes: &str) -> [(Self, Peer); 2] {
+        let (mut a, mut b) = (Self::open(changes), Self::open(changes));
+        let (to_b, to_a) = (a.connect(&b.address), b.connect(&a.address));
+        [(a, to_b), (b, to_a)]
+    }
+
+    /// As [`pair`](Self::pair), once both are on RC.
+    pub fn promoted_pair(changes: &str) -> [(Self, Peer); 2] {
+        let mut pair = Self::pair(changes);
+        until(|| {
+            pair.iter_mut().fold(true, |both, (end, peer)| {
+                end.send_up_to(*peer, 20, |_| Notify::No);
+                end.poll();
+                both & (end.verbs.limits(*peer).prefer_copy && end.received() == 20)
+            })
+        });
+        pair
+    }
+
+    pub fn connect(&mut self, address: &Address) -> Peer {
+        self.verbs.connect(address).unwrap()
+    }
+
+    pub fn poll(&mut self) -> &Heard {
+        self.verbs.poll(&mut self.heard);
+        &self.heard
+    }
+
+    pub fn received(&self) -> usize {
+        self.heard.frames.values().sum()
+    }
+
+    /// Sends as much as there is room for. True once `total` frames have gone to the peer.
+    pub fn send_up_to(&mut self, to: Peer, total: usize, notify: fn(Token) -> Notify) -> bool {
+        let number = self.sent.entry(to).or_default();
+        while *number < total {
+            let (head, body) = frame(*number).split_at(1);
+            let notify = notify(*number as Token);
+            let Ok(sent) = self.verbs.send(to, head, body, notify) else { return false };
+            assert_eq!(sent.pending, notify != Notify::No);
+            self.paths.push(sent.path);
+            *number += 1;
+        }
+        true
+    }
+
+    pub fn counter(&self, wanted: &str) -> u64 {
+        let mut found = None;
+        self.verbs.counters(&mut |name, value| found = found.or((name == wanted).then_some(value)));
+        found.expect("it is counted")
+    }
+
+    pub fn close(&mut self) {
+        let deadline = Instant::now() + PATIENCE;
+        self.verbs.close(deadline);
+        assert!(Instant::now() + PATIENCE / 2 < deadline, "the close waited for its deadline");
+    }
+}

@@ -1,0 +1,58 @@
+//! The transport on real libibverbs. `ci/lab-verbs-tests` runs these in the Soft-RoCE lab, one at
+//! a time, since they change the network and count the whole host's resources.
+
+mod copies;
+mod end;
+mod one_host;
+mod two_hosts;
+
+use std::process::Command;
+use std::sync::{Mutex, Once};
+
+/// Runs a line of shell, which must succeed, and returns its output.
+fn shell(line: &str) -> String {
+    let output = Command::new("bash").args(["-ec", line]).output().unwrap();
+    assert!(output.status.success(), "{line}: {output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// A change to the lab, which is undone when this is dropped.
+struct Change(String);
+
+impl Change {
+    fn new(make: &str, undo: &str) -> Self {
+        assert!(std::env::var_os("RXE_LAB_HOSTS").is_some(), "only the lab's network is changed");
+        shell(make);
+        Self(undo.into())
+    }
+}
+
+impl Drop for Change {
+    fn drop(&mut self) {
+        shell(&self.0);
+    }
+}
+
+/// The errors that were logged since the last call.
+fn take_errors() -> Vec<String> {
+    struct Errors(Mutex<Vec<String>>);
+    impl log::Log for Errors {
+        fn enabled(&self, _: &log::Metadata) -> bool {
+            true
+        }
+
+        fn log(&self, record: &log::Record) {
+            eprintln!("{}: {}", record.level(), record.args());
+            if record.level() == log::Level::Error {
+                self.0.lock().unwrap().push(record.args().to_string());
+            }
+        }
+
+        fn flush(&self) {}
+    }
+    static ERRORS: Errors = Errors(Mutex::new(Vec::new()));
+    static START: Once = Once::new();
+    START.call_once(|| log::set_logger(&ERRORS).unwrap());
+    log::set_max_level(log::LevelFilter::Debug);
+    std::mem::take(&mut ERRORS.0.lock().unwrap())
+}

@@ -1,0 +1,166 @@
+//! What peers cost in memory and work.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use transport::{Fault, Identity, Notify, Peer, Sink, Token};
+use verbs_backend::packet::{Card, Header, LinkEnd, Location};
+use verbs_backend::protocol::{Full, LinkId, Protocol, Route, Wire};
+use zerocopy::IntoBytes;
+
+use crate::LOSSY;
+use crate::app::Stream;
+use crate::world::{SECOND, Setup, World};
+
+thread_local! {
+    /// This thread's allocations, and the bytes that it has freed.
+    static HEAP: Cell<(usize, usize)> = const { Cell::new((0, 0)) };
+}
+
+struct Counting;
+
+// SAFETY: the system's allocator does the work.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        HEAP.set((HEAP.get().0 + 1, HEAP.get().1));
+        // SAFETY: our caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        HEAP.set((HEAP.get().0, HEAP.get().1 + layout.size()));
+        // SAFETY: our caller's promise.
+        unsafe { System.dealloc(block, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// The heap that a node's protocol holds, spare capacity included. The protocol is used up.
+fn weigh(world: &mut World, place: usize) -> usize {
+    let node = &mut world.nodes[place];
+    let protocol = std::mem::replace(&mut node.protocol, Protocol::new(node.config));
+    let before = HEAP.get().1;
+    drop(protocol);
+    HEAP.get().1 - before
+}
+
+#[test]
+fn a_hundred_thousand_peers_cost_at_most_512_bytes_each() {
+    const PEERS: usize = 100_000;
+    let mut world = World::new(0, vec![Setup::BOTH; PEERS + 1]);
+    (1..=PEERS).for_each(|from| world.send(from, 0, Stream::of(2, 32)));
+    world.settle(60 * SECOND);
+    assert!(world.overflows > PEERS as u64, "the incast overran the receive queue");
+    (1..=PEERS).for_each(|to| world.send(0, to, Stream::of(1, 32)));
+    world.settle(60 * SECOND);
+    world.assert_complete();
+    assert_eq!(world.nodes[0].protocol.deadline(), None, "idle peers have no timers");
+
+    // Weigh it with a frame on its way to every one of them.
+    world.nodes[1..].iter_mut().for_each(|node| node.frozen_until = world.now + SECOND);
+    (1..=PEERS).for_each(|to| world.send(0, to, Stream::of(1, 32)));
+    world.run_for(SECOND / 100);
+    assert!(world.nodes[0].app.plans.is_empty() && world.nodes[0].protocol.peers() == PEERS);
+    let each = weigh(&mut world, 0) / PEERS;
+    println!("{each} bytes for each active peer");
+    assert!(each <= 512, "{each} bytes for each active peer");
+}
+
+#[test]
+fn peers_that_come_and_go_leave_no_memory_behind() {
+    let weight_after = |visits| {
+        let mut world = World::new(0, [Setup::BOTH; 2]);
+        world.weather = LOSSY;
+        for _ in 0..visits {
+            world.nodes[0].app = Default::default();
+            world.nodes[1] = world.boot(1, Setup::BOTH);
+            world.send(1, 0, Stream::of(20, 64));
+            world.settle(10 * SECOND);
+            world.close(1);
+            world.settle(10 * SECOND);
+            assert_eq!(world.nodes[0].app.lost, [(1, Fault::Closed)]);
+        }
+        weigh(&mut world, 0)
+    };
+    let (early, late) = (weight_after(2000), weight_after(8000));
+    assert!(late <= 2 * early && late < 256 << 10, "{early} bytes grew to {late}");
+}
+
+/// Holds the one packet in flight.
+struct Shuttle(Vec<u8>);
+
+impl Wire for Shuttle {
+    fn route(&mut self, _: &Location) -> Result<Route, Fault> {
+        Ok(Route { port: 0, queue_pair: 0, mtu: 4096 })
+    }
+
+    fn send_ud(&mut self, _: Route, h: &Header, c: Option<&Card>, b: &[u8]) -> Result<(), Full> {
+        self.0.clear();
+        self.0.extend(h.as_bytes().iter().chain(c.map_or(&[][..], Card::as_bytes)).chain(b));
+        Ok(())
+    }
+
+    fn send_rc(&mut self, _: LinkId, _: &Header, _: &[u8]) -> Result<(), Full> {
+        unreachable!()
+    }
+
+    fn open_link(&mut self, _: Peer) -> Result<(LinkId, LinkEnd), Fault> {
+        unreachable!()
+    }
+
+    fn connect_link(&mut self, _: LinkId, _: Route, _: &LinkEnd) -> Result<(), Fault> {
+        unreachable!()
+    }
+
+    fn close_link(&mut self, _: LinkId) -> Vec<Token> {
+        unreachable!()
+    }
+
+    fn is_copying(&self, _: LinkId) -> bool {
+        unreachable!()
+    }
+
+    fn obstacle(&mut self, _: Route) -> Option<Fault> {
+        unreachable!()
+    }
+
+    fn ends(&self, _: Route) -> (String, String) {
+        unreachable!()
+    }
+}
+
+struct Tally(usize);
+
+impl Sink for Tally {
+    fn met(&mut self, _: Peer, _: Identity) {}
+    fn frame(&mut self, _: Peer, _: &[u8]) {
+        self.0 += 1;
+    }
+    fn done(&mut self, _: Token) {}
+    fn refused(&mut self, _: Token) {}
+    fn lost(&mut self, _: Peer, _: Fault) {}
+}
+
+#[test]
+fn small_frames_allocate_nothing() {
+    let mut nodes = World::new(0, [Setup::UD; 2]).nodes;
+    let configs = [nodes[1].config, nodes[0].config];
+    let (mut there, mut back) = (Shuttle(Vec::new()), Shuttle(Vec::new()));
+    let (mut tally, mut warm) = (Tally(0), 0);
+    for turn in 0..20_000 {
+        if turn == 10_000 {
+            warm = HEAP.get().0;
+        }
+        let (protocol, other) = (&mut nodes[turn % 2].protocol, configs[turn % 2]);
+        let peer = protocol.connect(other.who, &other.location, &mut there).unwrap();
+        protocol.receive(&back.0, &mut there, Some(&mut tally));
+        protocol.deliver(&mut tally);
+        protocol.advance(turn as u64 * 10, &mut there);
+        protocol.send(peer, &[1; 24], &[2; 8], Notify::Processed(0), &mut there).unwrap();
+        protocol.flush(&mut there);
+        std::mem::swap(&mut there, &mut back);
+    }
+    assert_eq!((tally.0, HEAP.get().0), (19_999, warm));
+}
