@@ -42,7 +42,9 @@ fn take_errors() -> Vec<String> {
         }
 
         fn log(&self, record: &log::Record) {
-            eprintln!("{}: {}", record.level(), record.args());
+            if record.level() != log::Level::Info {
+                eprintln!("{}: {}", record.level(), record.args());
+            }
             if record.level() == log::Level::Error {
                 self.0.lock().unwrap().push(record.args().to_string());
             }

@@ -33,11 +33,10 @@ fn each_choice_of_transports_takes_its_own_paths() {
     {
         let mut ends = [(); 2].map(|()| End::open(&format!("TRANSPORTS={transports}")));
         exchange(&mut ends, &[(0, 1), (0, 0)], 300);
-        for end in &ends {
-            let took = [Path::Ud, Path::Rc].map(|path| end.paths.contains(&path));
-            assert_eq!(took, [by_ud, by_rc], "{transports}");
-            assert_eq!(end.counter("rc_packets") > 0, by_rc, "{transports}");
-        }
+        // The other end may be promoted before it sends anything.
+        let took = [Path::Ud, Path::Rc].map(|path| ends[0].paths.contains(&path));
+        assert_eq!(took, [by_ud, by_rc], "{transports}");
+        assert!(ends.iter().all(|end| (end.counter("rc_packets") > 0) == by_rc), "{transports}");
         ends.iter_mut().for_each(End::close);
     }
 }
