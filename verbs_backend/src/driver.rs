@@ -4,7 +4,7 @@
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use transport::{Fault, Identity, Peer, Sink, Token, crowd};
+use transport::{Fault, Identity, Peer, Sink, Token, crowd, heap};
 
 use crate::adapter::Adapter;
 use crate::protocol::{Protocol, Time};
@@ -86,6 +86,7 @@ impl Driver {
     pub fn work(&mut self) -> bool {
         self.protocol.set_time(self.time(Instant::now()));
         let drained = (0..MOST_BATCHES).any(|_| {
+            self.protocol.set_short_of_memory(self.protocol.peers() != 0 && !heap::replenish());
             let completed = self.adapter.poll(&mut self.protocol, None::<&mut Absent>);
             self.protocol.flush(&mut self.adapter.queues);
             !completed

@@ -173,6 +173,7 @@ impl Qp {
 pub struct UdQp {
     qp: Qp,
     post_receive: PostReceive<abi::ibv_qp>,
+    qkey: u32,
 }
 
 /// Keys with the top bit set are reserved for privileged users.
@@ -188,11 +189,15 @@ impl UdQp {
         qkey: u32,
     ) -> Result<Self> {
         let qp = Qp::new(port, (sends, receives), None, sizes)?;
-        let attr = ibv_qp_attr { qkey: qkey & QKEY_BITS, ..Default::default() };
-        qp.enter_init(abi::IBV_QP_QKEY, attr)?;
-        qp.enter(abi::IBV_QPS_RTR, 0, ibv_qp_attr::default())?;
-        qp.enter(abi::IBV_QPS_RTS, abi::IBV_QP_SQ_PSN, ibv_qp_attr::default())?;
-        Ok(Self { qp, post_receive: port.op(|ops| ops.post_recv)? })
+        let qp = Self { qp, post_receive: port.op(|ops| ops.post_recv)?, qkey: qkey & QKEY_BITS };
+        qp.start().map(|()| qp)
+    }
+
+    fn start(&self) -> Result<()> {
+        self.qp
+            .enter_init(abi::IBV_QP_QKEY, ibv_qp_attr { qkey: self.qkey, ..Default::default() })?;
+        self.qp.enter(abi::IBV_QPS_RTR, 0, ibv_qp_attr::default())?;
+        self.qp.enter(abi::IBV_QPS_RTS, abi::IBV_QP_SQ_PSN, ibv_qp_attr::default())
     }
 
     pub fn number(&self) -> u32 {
@@ -203,9 +208,11 @@ impl UdQp {
         self.qp.sizes
     }
 
-    /// A failed send stops the send queue. Call this once the sends behind it have been flushed.
-    pub fn resume(&self) -> Result<()> {
-        self.qp.enter(abi::IBV_QPS_RTS, 0, ibv_qp_attr::default())
+    /// Recovers from any failure under the same number, forgetting all posted work. A failed send
+    /// stops only the send queue on some adapters, and the whole queue pair on others.
+    pub fn restart(&self) -> Result<()> {
+        self.qp.enter(abi::IBV_QPS_RESET, 0, ibv_qp_attr::default())?;
+        self.start()
     }
 
     /// Posts buffers, each with the id for its completion. After an error, some may be posted.

@@ -192,7 +192,7 @@ impl Ud {
         (self.signalled, self.completed) = (self.posted, self.posted);
         self.spent.clear();
         self.spent.extend(0..inbox.slots() as u16);
-        if let Err(error) = self.qp.resume().and_then(|()| self.post_receives(inbox)) {
+        if let Err(error) = self.qp.restart().and_then(|()| self.post_receives(inbox)) {
             self.fail(&error);
         }
     }

@@ -48,12 +48,14 @@ pub struct Crowd {
     left: u32,
     senders: u32,
     share: u8,
+    /// What may wait for the application, from each peer.
+    backlog: u32,
 }
 
 impl Crowd {
     pub fn new(receive_buffers: usize) -> Self {
         let buffers = (receive_buffers * 3 / 4).max(1) as u32;
-        let mut crowd = Self { buffers, round: 0, left: 0, senders: 0, share: 0 };
+        let mut crowd = Self { buffers, round: 0, left: 0, senders: 0, share: 0, backlog: BACKLOG };
         crowd.next_round();
         crowd
     }
@@ -101,7 +103,7 @@ impl Inbound {
         if self.backlog == 0 {
             return crowd.share;
         }
-        let room = BACKLOG.saturating_sub(self.backlog) / (u32::from(segment) + FRAME_COST);
+        let room = crowd.backlog.saturating_sub(self.backlog) / (u32::from(segment) + FRAME_COST);
         room.min(crowd.share.into()) as u8
     }
 
@@ -128,6 +130,11 @@ impl Inbound {
 }
 
 impl Protocol {
+    /// While the heap is short, peers whose frames are waiting are granted no more.
+    pub fn set_short_of_memory(&mut self, short: bool) {
+        self.crowd.backlog = if short { 0 } else { BACKLOG };
+    }
+
     /// Takes in a packet from either carrier. With no `sink`, frames are kept for
     /// [`deliver`](Self::deliver). Flush after a batch.
     #[inline(always)]
@@ -301,7 +308,7 @@ impl Protocol {
         let (remote, frame) = (&mut self.peers[peer.index()], &self.store[id]);
         sink.frame(peer, &frame.bytes);
         let inbound = &mut remote.inbound;
-        let throttled = inbound.backlog > BACKLOG / 2;
+        let throttled = inbound.backlog > self.crowd.backlog / 2;
         inbound.backlog -= frame.bytes.len() as u32 + FRAME_COST;
         inbound.processed = frame.end;
         if (throttled || frame.flags & flag::PROMPT != 0) && remote.state != State::Lost {

@@ -1,6 +1,7 @@
 //! The transport on real libibverbs. `ci/lab-verbs-tests` runs these in the Soft-RoCE lab, one at
 //! a time, since they change the network and count the whole host's resources.
 
+mod contract;
 mod copies;
 mod end;
 mod one_host;

@@ -135,6 +135,20 @@ fn an_incast_outlasts_a_receiver_that_computes_for_ten_minutes() {
 }
 
 #[test]
+fn a_receiver_that_is_short_of_memory_keeps_little_and_loses_nothing() {
+    let mut world = World::new(0, [Setup::UD; 2]);
+    world.nodes[1].polling = false;
+    world.nodes[1].protocol.set_short_of_memory(true);
+    world.send(0, 1, Stream { notify: Notify::Arrived, ..Stream::of(100, 4000) });
+    world.run_for(10 * SECOND);
+    assert!(world.nodes[0].app.awaited.len() >= 90);
+    world.nodes[1].polling = true;
+    world.wake(1, world.now);
+    world.run_for(MS);
+    world.assert_complete();
+}
+
+#[test]
 fn arrival_needs_no_poll_and_processing_needs_one() {
     for setup in [Setup::UD, Setup { ud: false, ..Setup::BOTH }] {
         let mut world = World::new(0, [setup; 2]);
