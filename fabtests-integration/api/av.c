@@ -177,10 +177,10 @@ HOST_CASE(a_million_addresses_cost_under_96_bytes_each_and_no_mapping)
     char *names = invent(a, MILLION);
     long memory = status_field("RssAnon"), mappings = count_lines("/proc/self/maps");
     EQ(fi_av_insert(a->av, names, MILLION, NULL, 0, NULL), MILLION);
+    COMPARE((status_field("RssAnon") - memory) * KiB / MILLION, <=, 96);
     check_entry(a, MILLION + 1, names + (MILLION - 1) * NAME_SIZE);
     c = OPEN();
     transfer(a, meet(a, c->name), c, ANY, 8, 1);
     transfer(c, meet(c, a->name), a, MILLION + 2, 8, 2);
-    COMPARE((status_field("RssAnon") - memory) * KiB / MILLION, <=, 96);
     COMPARE(count_lines("/proc/self/maps") - mappings, <, 50);
 }

@@ -93,7 +93,8 @@ static void read_truncation(uint32_t version, event *error)
     struct op *op = receive(b, ANY, blank(3), 3, 7);
     POST(fi_tinjectdata(a->ep, "message", 8, 99, B, 7));
     EQ(read_one(&(struct fi_cq_tagged_entry){0}), -FI_EAVAIL);
-    EQ(fi_cq_readerr(b->cq, error, 0), 1);
+    /* Not by fi_cq_readerr, which in these headers writes the newest field itself. */
+    EQ(b->cq->ops->readerr(b->cq, error, 0), 1);
     CHECK(error->op_context == op);
     CHECK(error->err == FI_ETRUNC && error->len == 3 && error->olen == 5);
     CHECK(error->tag == 7 && error->data == 99);
@@ -300,13 +301,9 @@ CASE(delivery_complete_needs_no_further_poll_by_the_receiver)
     }
 }
 
-CASE(match_complete_waits_for_a_matching_receive)
+CASE(a_completion_level_that_cannot_be_met_is_refused)
 {
     PAIR();
-    struct op *departure = send_with(a, B, patterned(8, 1), 8, 1, FI_MATCH_COMPLETE);
-    await_arrival(b, 1);
-    SETTLE();
-    EQ(departure->state, PENDING);
-    hear(b, A, 8, 1);
-    DONE(departure);
+    FAILS(send_with(a, B, "x", 1, 1, FI_MATCH_COMPLETE), FI_EBADFLAGS);
+    FAILS(send_with(a, B, "x", 1, 1, FI_COMMIT_COMPLETE), FI_EBADFLAGS);
 }

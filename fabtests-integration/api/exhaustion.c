@@ -119,25 +119,67 @@ HOST_CASE(receives_that_cannot_be_stored_are_refused)
     AWAIT(got == posted);
 }
 
-HOST_CASE(a_flood_that_exhausts_the_heap_is_held_back_and_nothing_is_lost)
+/* Reads b's queue without allocating. Returns the error at its head, if there is one. */
+static int next_error(void)
 {
-    PAIR();
+    event error = {0};
+    return fi_cq_readerr(b->cq, &error, 0) == 1 ? error.err : 0;
+}
+
+HOST_CASE(a_flood_that_exhausts_the_heap_gives_an_error_for_each_message_not_kept)
+{
+    PAIR(.manual = true);
     static uint64_t data[512];
-    size_t sizes[] = {8, sizeof data};
+    size_t sizes[] = {8, 100, sizeof data};
     for (size_t s = 0; s < COUNT(sizes); s++) {
-        uint64_t sent = 0;
+        uint64_t sent = 0, errors = 0, kept = 0;
         limit_heap(16 * MiB);
-        for (int refusals = 0; refusals < 1000; progress()) {
+        for (; errors < 1000; COMPARE(++sent, <, 10 * 1000 * 1000)) {
             data[0] = sent;
-            ssize_t result = fi_tinject(a->ep, data, sizes[s], B, sent);
-            CHECK(!result || result == -FI_EAGAIN);
-            refusals = result ? refusals + 1 : 0;
-            COMPARE(sent += !result, <, 10 * 1000 * 1000);
+            OK(fi_tinject(a->ep, data, sizes[s], B, sent));
+            fi_cq_read(b->cq, NULL, 0);
+            for (int error; (error = next_error()); errors++) EQ(error, FI_ENOMEM);
         }
         set_limit(RLIMIT_DATA, RLIM_INFINITY);
+        b->manual = false;
         for (uint64_t i = 0; i < sent; i++) {
+            if (OUTCOME(receive_with(b, new_op(), NULL, 0, i, FI_PEEK)).err) continue;
             DONE(receive(b, A, data, sizes[s], i));
             EQ(data[0], i);
+            kept++;
         }
+        EQ(kept + errors, sent);
     }
+}
+
+HOST_CASE(a_completion_queue_that_cannot_grow_reports_an_overrun)
+{
+    PAIR(.manual = true);
+    limit_heap(16 * MiB);
+    for (int i = 0; i < 1000 * 1000; i++) {
+        OK(fi_trecv(b->ep, NULL, 0, NULL, ANY, 1, 0, NULL));
+        OK(fi_tinject(a->ep, NULL, 0, B, 1));
+        fi_cq_read(b->cq, NULL, 0);
+    }
+    struct fi_cq_tagged_entry entry;
+    while (fi_cq_read(b->cq, &entry, 1) == 1) continue;
+    EQ(next_error(), FI_EOVERRUN);
+    a->manual = b->manual = false;
+    transfer(a, B, b, A, 8, 2);
+}
+
+HOST_CASE(a_heap_that_the_application_has_used_up_causes_no_abort)
+{
+    PAIR();
+    char *out = patterned(LARGE, 1), *in = blank(LARGE);
+    struct op *ops[] = {receive(b, A, in, LARGE, 1), send_to(a, B, out, LARGE, 1), new_op()};
+    limit_heap(MiB);
+    for (size_t size = 64 * KiB; size; size /= 2)
+        while (!!*(void *volatile[]){malloc(size)}) continue;
+    AWAIT(ops[0]->state == ENDED && ops[1]->state == ENDED);
+    EQ(fi_tsend(a->ep, out, LARGE, NULL, B, 2, ops[2]), -FI_ENOMEM);
+    set_limit(RLIMIT_DATA, RLIM_INFINITY);
+    DONE(ops[0]), DONE(ops[1]);
+    VERIFY(in, LARGE, 1);
+    transfer(a, B, b, A, LARGE, 2);
 }

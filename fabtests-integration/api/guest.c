@@ -8,8 +8,7 @@ static void use_what_was_inherited(void)
 {
     COMPARE(fi_tinject(a->ep, "child", 5, B, 7), <, 0);
     COMPARE(fi_trecv(b->ep, blank(8), 8, NULL, ANY, 7, 0, new_op()), <, 0);
-    ssize_t read = fi_cq_read(b->cq, &(struct fi_cq_tagged_entry){0}, 1);
-    CHECK(read < 0 && read != -FI_EAGAIN);
+    EQ(fi_cq_read(b->cq, &(struct fi_cq_tagged_entry){0}, 1), -FI_EOPBADSTATE);
     /* As an exit handler of the parent's would. */
     fi_close(&a->ep->fid);
     fi_close(&b->ep->fid);

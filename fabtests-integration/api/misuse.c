@@ -185,7 +185,7 @@ CASE(lengths_that_overflow_or_disagree_are_refused)
     COMPARE(fi_tsend(a->ep, op, SIZE_MAX, NULL, B, 1, op), <, 0);
     COMPARE(fi_atomic(a->ep, op, SIZE_MAX / 8 + 2, NULL, B, 0, 0, FI_UINT64, FI_SUM, op), <, 0);
     v[0].iov_len = 8;
-    INVALID(fi_writemsg(a->ep, &(struct fi_msg_rma){v, NULL, 1, B, &(struct fi_rma_iov){0, 9, 0}, 1, op, 0}, 0));
+    INVALID(fi_writemsg(a->ep, &(struct fi_msg_rma){v, NULL, 1, B, &(struct fi_rma_iov){0, 7, 0}, 1, op, 0}, 0));
     still_works();
 }
 

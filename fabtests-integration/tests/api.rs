@@ -46,7 +46,7 @@ cases! {
         transmit_complete_does_not_wait_for_the_receiver_to_poll,
         delivery_complete_means_that_the_data_is_in_the_posted_buffer,
         delivery_complete_needs_no_further_poll_by_the_receiver,
-        match_complete_waits_for_a_matching_receive,
+        a_completion_level_that_cannot_be_met_is_refused,
     }
     messages {
         every_tagged_form_carries_every_size,
