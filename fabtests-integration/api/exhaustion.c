@@ -83,6 +83,8 @@ HOST_CASE(running_out_of_mappings_fails_new_peers_only_while_it_lasts)
     REAP(child);
 }
 
+#define REFUSAL(result) ((result) == -FI_ENOMEM || (result) == -FI_EAGAIN)
+
 /* From here on the heap can grow by only so much. */
 static void limit_heap(size_t more)
 {
@@ -113,59 +115,50 @@ HOST_CASE(receives_that_cannot_be_stored_are_refused)
     uint64_t posted = 0;
     ssize_t result;
     while (!(result = fi_trecv(b->ep, &got, 8, NULL, ANY, posted, 0, NULL))) COMPARE(++posted, <, 10 * 1000 * 1000);
-    CHECK(result == -FI_ENOMEM || result == -FI_EAGAIN);
+    CHECK(REFUSAL(result));
     set_limit(RLIMIT_DATA, RLIM_INFINITY);
     POST(fi_tinject(a->ep, &posted, 8, B, posted - 1));
     AWAIT(got == posted);
 }
 
-/* Reads b's queue without allocating. Returns the error at its head, if there is one. */
-static int next_error(void)
+/* Sender and receiver share this heap, so either may be the one that refuses. */
+HOST_CASE(a_flood_that_exhausts_the_heap_is_held_back_and_nothing_is_lost)
 {
-    event error = {0};
-    return fi_cq_readerr(b->cq, &error, 0) == 1 ? error.err : 0;
-}
-
-HOST_CASE(a_flood_that_exhausts_the_heap_gives_an_error_for_each_message_not_kept)
-{
-    PAIR(.manual = true);
+    PAIR();
     static uint64_t data[512];
     size_t sizes[] = {8, 100, sizeof data};
     for (size_t s = 0; s < COUNT(sizes); s++) {
-        uint64_t sent = 0, errors = 0, kept = 0;
+        uint64_t sent = 0;
         limit_heap(16 * MiB);
-        for (; errors < 1000; COMPARE(++sent, <, 10 * 1000 * 1000)) {
+        for (int refusals = 0; refusals < 1000; progress()) {
             data[0] = sent;
-            OK(fi_tinject(a->ep, data, sizes[s], B, sent));
-            fi_cq_read(b->cq, NULL, 0);
-            for (int error; (error = next_error()); errors++) EQ(error, FI_ENOMEM);
+            ssize_t result = fi_tinject(a->ep, data, sizes[s], B, sent);
+            CHECK(!result || REFUSAL(result));
+            refusals = result ? refusals + 1 : 0;
+            COMPARE(sent += !result, <, 10 * 1000 * 1000);
         }
         set_limit(RLIMIT_DATA, RLIM_INFINITY);
-        b->manual = false;
         for (uint64_t i = 0; i < sent; i++) {
-            if (OUTCOME(receive_with(b, new_op(), NULL, 0, i, FI_PEEK)).err) continue;
             DONE(receive(b, A, data, sizes[s], i));
             EQ(data[0], i);
-            kept++;
         }
-        EQ(kept + errors, sent);
     }
 }
 
-HOST_CASE(a_completion_queue_that_cannot_grow_reports_an_overrun)
+HOST_CASE(a_completion_queue_that_cannot_grow_loses_no_entry)
 {
     PAIR(.manual = true);
     limit_heap(16 * MiB);
-    for (int i = 0; i < 1000 * 1000; i++) {
-        OK(fi_trecv(b->ep, NULL, 0, NULL, ANY, 1, 0, NULL));
-        OK(fi_tinject(a->ep, NULL, 0, B, 1));
+    uint64_t sent = 0;
+    for (; !fi_trecv(b->ep, NULL, 0, NULL, ANY, sent, 0, NULL) && !fi_tinject(a->ep, NULL, 0, B, sent); sent++) {
         fi_cq_read(b->cq, NULL, 0);
+        COMPARE(sent, <, 10 * 1000 * 1000);
     }
-    struct fi_cq_tagged_entry entry;
-    while (fi_cq_read(b->cq, &entry, 1) == 1) continue;
-    EQ(next_error(), FI_EOVERRUN);
-    a->manual = b->manual = false;
-    transfer(a, B, b, A, 8, 2);
+    for (uint64_t i = 0; i < sent; i++) {
+        struct fi_cq_tagged_entry entry;
+        EQ(RETRY(fi_cq_read(b->cq, &entry, 1)), 1);
+        EQ(entry.tag, i);
+    }
 }
 
 HOST_CASE(a_heap_that_the_application_has_used_up_causes_no_abort)
@@ -174,10 +167,12 @@ HOST_CASE(a_heap_that_the_application_has_used_up_causes_no_abort)
     char *out = patterned(LARGE, 1), *in = blank(LARGE);
     struct op *ops[] = {receive(b, A, in, LARGE, 1), send_to(a, B, out, LARGE, 1), new_op()};
     limit_heap(MiB);
+    static void *volatile taken;
     for (size_t size = 64 * KiB; size; size /= 2)
-        while (!!*(void *volatile[]){malloc(size)}) continue;
-    AWAIT(ops[0]->state == ENDED && ops[1]->state == ENDED);
-    EQ(fi_tsend(a->ep, out, LARGE, NULL, B, 2, ops[2]), -FI_ENOMEM);
+        while ((taken = malloc(size))) continue;
+    progress_for(1.1); /* through a turn of all periodic work */
+    ssize_t result = fi_tsend(a->ep, out, LARGE, NULL, B, 2, ops[2]);
+    CHECK(REFUSAL(result));
     set_limit(RLIMIT_DATA, RLIM_INFINITY);
     DONE(ops[0]), DONE(ops[1]);
     VERIFY(in, LARGE, 1);

@@ -38,13 +38,14 @@ CASE(a_flood_past_the_unexpected_limit_waits_at_the_sender_without_deadlock)
 {
     SET("UNEXPECTED_LIMIT", "1M");
     PAIR();
-    size_t count = scaled(4000, 1500), size = scaled(30000, 10000);
+    size_t count = scaled(4000, 3000), size = scaled(30000, 10000);
     char *out = patterned(size, 1), *in = blank(size);
     struct op *departures[count];
     transfer(a, B, b, A, size, 0);
     long before = status_field("RssAnon");
     for (size_t i = 0; i < count; i++) departures[i] = send_to(a, B, out, size, i), progress();
     await_arrival(b, count - 1);
+    dprintf(STDOUT_FILENO, "%zu KiB waiting cost %ld KiB\n", count * size / KiB, status_field("RssAnon") - before);
     COMPARE((status_field("RssAnon") - before) * KiB, <, count * size / 2);
     for (size_t i = count; i--;) {
         memset(in, 0, size);

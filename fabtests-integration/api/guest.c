@@ -9,6 +9,7 @@ static void use_what_was_inherited(void)
     COMPARE(fi_tinject(a->ep, "child", 5, B, 7), <, 0);
     COMPARE(fi_trecv(b->ep, blank(8), 8, NULL, ANY, 7, 0, new_op()), <, 0);
     EQ(fi_cq_read(b->cq, &(struct fi_cq_tagged_entry){0}, 1), -FI_EOPBADSTATE);
+    EQ(fi_cntr_wait(b->counters[SENDS], 1, -1), -FI_EOPBADSTATE);
     /* As an exit handler of the parent's would. */
     fi_close(&a->ep->fid);
     fi_close(&b->ep->fid);
@@ -22,7 +23,7 @@ static void open_an_endpoint(void)
 
 CASE(fork_and_system_mid_transfer_harm_neither_side)
 {
-    PAIR();
+    PAIR(.counters = true);
     char *out = patterned(LARGE, 1), *in = blank(LARGE);
     for (int turn = 0; turn < 6; turn++) {
         fill(out, LARGE, turn); /* after a fork, this moves the parent to new pages */

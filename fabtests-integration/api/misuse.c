@@ -126,7 +126,10 @@ CASE(wrong_bindings_are_refused)
     c = OPEN(.disabled = true);
     EQ(fi_ep_bind(a->ep, &a->counters[SENDS]->fid, FI_REMOTE_READ), -FI_EOPBADSTATE);
     INVALID(fi_ep_bind(c->ep, &c->cq->fid, FI_RECV)); /* a second time */
-    INVALID(fi_ep_bind(c->ep, &c->av->fid, 0));
+    struct fid_av *second;
+    OK(fi_av_open(c->domain, &(struct fi_av_attr){0}, &second, NULL));
+    INVALID(fi_ep_bind(c->ep, &second->fid, 0));
+    OK(fi_close(&second->fid));
     INVALID(fi_ep_bind(c->ep, &c->fabric->fid, 0));
     int foreign = fi_ep_bind(c->ep, &a->counters[SENDS]->fid, FI_SEND);
     CHECK(foreign == -FI_EDOMAIN || foreign == -FI_EINVAL);

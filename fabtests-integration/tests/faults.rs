@@ -64,8 +64,8 @@ cases! {
         running_out_of_mappings_fails_new_peers_only_while_it_lasts,
         an_address_vector_that_cannot_grow_refuses_and_keeps_what_it_has,
         receives_that_cannot_be_stored_are_refused,
-        a_flood_that_exhausts_the_heap_gives_an_error_for_each_message_not_kept,
-        a_completion_queue_that_cannot_grow_reports_an_overrun,
+        a_flood_that_exhausts_the_heap_is_held_back_and_nothing_is_lost,
+        a_completion_queue_that_cannot_grow_loses_no_entry,
         a_heap_that_the_application_has_used_up_causes_no_abort,
     }
     soak {
