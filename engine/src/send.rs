@@ -87,8 +87,12 @@ impl<T: Transport> Context<T> {
     #[inline(always)]
     pub(crate) fn goes_whole(&self, peer: Peer, len: usize, flags: Flags) -> bool {
         len <= SHORT
-            || flags.contains(Flags::INJECT) && len <= MAX_INJECT
-            || len <= self.transport.limits(peer).chunk && !self.core.links[peer].throttled
+            || match flags.contains(Flags::INJECT) {
+                true => len <= MAX_INJECT,
+                false => {
+                    len <= self.transport.limits(peer).chunk && !self.core.links[peer].throttled
+                }
+            }
     }
 
     #[inline(always)]
