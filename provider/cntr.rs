@@ -114,6 +114,7 @@ unsafe extern "C" fn wait(counter: *mut fid_cntr, threshold: u64, timeout: c_int
     entry(|| {
         // SAFETY: this is in a counter's table.
         let counter = unsafe { Arc::<Counter>::of(counter) };
+        require(counter.workers.are_ours(), FI_EOPBADSTATE)?;
         let errors = counter.counts.get().errors;
         let attempt = || match counter.poll() {
             counts if counts.successes >= threshold => Some(Ok(())),

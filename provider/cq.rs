@@ -108,7 +108,8 @@ impl Queue {
         self.workers.pace(moved || read.is_ok());
         match read {
             Ok(count) => count as isize,
-            Err(Nothing::Empty) => -FI_EAGAIN as isize,
+            Err(Nothing::Empty) if self.workers.are_ours() => -FI_EAGAIN as isize,
+            Err(Nothing::Empty) => -FI_EOPBADSTATE as isize,
             Err(Nothing::FailureIsNext) => -FI_EAVAIL as isize,
         }
     }

@@ -127,11 +127,22 @@ pub struct Workers {
     list: Lock<Vec<Arc<Worker>>>,
     /// Polls in a row that found nothing. Threads may lose each other's updates without harm.
     idle: AtomicU32,
+    owner: Owner,
 }
 
 impl Workers {
     pub fn new(threading: Threading) -> Self {
-        Self { list: Lock::new(threading, Vec::new()), idle: AtomicU32::new(0) }
+        Self {
+            list: Lock::new(threading, Vec::new()),
+            idle: AtomicU32::new(0),
+            owner: Owner::this_process(),
+        }
+    }
+
+    /// False in a forked child, where they will never move again.
+    #[inline(always)]
+    pub fn are_ours(&self) -> bool {
+        self.owner.is_this_process()
     }
 
     pub fn add(&self, worker: &Arc<Worker>) {
