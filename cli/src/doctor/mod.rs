@@ -1,0 +1,117 @@
+//! `rsmlx doctor`. Whatever it reports it has tried, with the code that a job would run.
+
+mod adapters;
+mod report;
+pub mod siblings;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use settings::Settings;
+
+use crate::environment::variable;
+use crate::fabric::{Core, Endpoint, Library};
+use crate::mpi::Mpi;
+use crate::{ping, plugin};
+use report::{Report, Status};
+
+pub fn examine(libfabric: Option<PathBuf>, peer: Option<&str>, options: &ping::Options) -> Report {
+    let mut report = Report::default();
+    let settings = check_settings(&mut report);
+    let mpi = Mpi::on_path();
+    check_mpi(&mut report, mpi.as_ref());
+    let core = libfabric.map_or_else(|| Core::of(mpi.as_ref()), Core::at);
+    match plugin::find() {
+        Ok(plugin) => check_libfabric(&mut report, &core, &plugin, settings.is_some()),
+        Err(error) => _ = report.add(Status::Fatal, "plugin", error),
+    }
+    let settings = settings.unwrap_or_default();
+    let local = siblings::check(&mut report, &settings);
+    let remote = adapters::check(&mut report, &settings);
+    if !local && !remote {
+        report.add(Status::Fatal, "transports", "neither shared memory nor an adapter can be used");
+    }
+    match peer {
+        Some(peer) => check_link(&mut report, peer, &core, options),
+        None if remote => {
+            let text = "not tried: one host cannot tell whether its link carries RDMA traffic";
+            report.add(Status::Note, "link", text).remedy("run `rsmlx ping OTHER-HOST`");
+        }
+        None => {}
+    }
+    report
+}
+
+fn check_settings(report: &mut Report) -> Option<Settings> {
+    let known: Vec<_> = settings::ALL.iter().map(settings::Setting::variable).collect();
+    for (name, _) in ping::settings_in_force().filter(|(name, _)| !known.contains(name)) {
+        report
+            .add(Status::Warning, "settings", format!("{name} is not a setting, and has no effect"))
+            .remedy("check its spelling in `man fi_rsmlx`");
+    }
+    let set = known.iter().filter_map(|name| Some(format!("{name}={:?}", variable(name)?)));
+    let set = set.reduce(|all, one| format!("{all} {one}"));
+    let settings = Settings::from_env();
+    match &settings {
+        Ok(_) => report.add(Status::Ok, "settings", set.as_deref().unwrap_or("all defaults")),
+        Err(error) => report.add(Status::Fatal, "settings", error),
+    };
+    settings.ok()
+}
+
+fn check_mpi(report: &mut Report, mpi: Option<&Mpi>) {
+    match mpi.map(|mpi| (mpi, mpi.obstacle())) {
+        None => report.add(Status::Note, "MPI", "there is no known mpiexec on PATH"),
+        Some((_, Some(obstacle))) => report.add(Status::Warning, "MPI", obstacle),
+        Some((mpi, None)) => {
+            report.add(Status::Ok, "MPI", format!("{} in {}", mpi.name, mpi.bin.display()))
+        }
+    };
+}
+
+fn check_libfabric(report: &mut Report, core: &Core, plugin: &Path, settings_hold: bool) {
+    // SAFETY: no check before this one starts a thread.
+    let library = match unsafe { Library::with_plugin(core, plugin) } {
+        Ok(library) => library,
+        // Not fatal, since an MPI may have libfabric built into its own library.
+        Err(error) => {
+            report.add(Status::Warning, "libfabric", error).remedy(
+                "install libfabric, put your MPI on PATH, or name the library with --libfabric",
+            );
+            report.add(Status::Note, "plugin", format!("{} is not tried", plugin.display()));
+            return;
+        }
+    };
+    let (major, minor) = (library.version() >> 16, library.version() & 0xffff);
+    report.add(Status::Ok, "libfabric", format!("{major}.{minor} at {}", core.file.display()));
+    let plugin = plugin.display();
+    match settings_hold.then(|| talk_to_self(library)) {
+        None => report.add(Status::Note, "plugin", format!("{plugin} is not tried")),
+        Some(Ok(())) => {
+            report.add(Status::Ok, "plugin", format!("{plugin} loads, and carries a message"))
+        }
+        Some(Err(error)) => report.add(Status::Fatal, "plugin", format!("{plugin}: {error:#}")),
+    };
+}
+
+fn talk_to_self(library: Library) -> Result<()> {
+    const MESSAGE: &[u8] = b"rsmlx doctor";
+    let mut endpoint = Endpoint::open(library, MESSAGE.into())?;
+    endpoint.meet(&endpoint.name()?)?;
+    let echo = endpoint.exchange(Some(MESSAGE.len()), true, Duration::from_secs(10))?;
+    ensure!(echo == MESSAGE, "a message to itself came back changed");
+    Ok(())
+}
+
+fn check_link(report: &mut Report, peer: &str, core: &Core, options: &ping::Options) {
+    for path in ping::PATHS {
+        let subject = format!("{path} to {peer}");
+        match ping::attempt(peer, path, core, options) {
+            Ok(success) => _ = report.add(Status::Ok, &subject, success),
+            Err(failure) => {
+                report.add(Status::Warning, &subject, failure.text).remedy = failure.remedy;
+            }
+        }
+    }
+}

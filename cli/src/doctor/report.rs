@@ -1,0 +1,75 @@
+//! The doctor's findings, as text and as JSON.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use anyhow::Result;
+use serde::Serialize;
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Ok,
+    /// Worth knowing, and no fault.
+    Note,
+    /// Something is slower, or other hosts are out of reach.
+    Warning,
+    /// rsmlx cannot work at all.
+    Fatal,
+}
+
+#[derive(Serialize)]
+pub struct Finding {
+    status: Status,
+    subject: String,
+    text: String,
+    /// Absent if nothing is wrong, or if `text` is one of the provider's and holds its own.
+    pub remedy: Option<&'static str>,
+}
+
+impl Finding {
+    pub fn remedy(&mut self, remedy: &'static str) {
+        self.remedy = Some(remedy);
+    }
+}
+
+#[derive(Default)]
+pub struct Report(Vec<Finding>);
+
+impl Report {
+    pub fn add(&mut self, status: Status, subject: &str, text: impl Display) -> &mut Finding {
+        let text = format!("{text:#}");
+        self.0.push_mut(Finding { status, subject: subject.into(), text, remedy: None })
+    }
+
+    /// Returns whether rsmlx can work here.
+    pub fn print(&self, json: bool) -> Result<bool> {
+        let count = |status| self.0.iter().filter(|finding| finding.status == status).count();
+        let (usable, mut out) = (count(Status::Fatal) == 0, io::stdout());
+        if json {
+            let version = env!("CARGO_PKG_VERSION");
+            let all = serde_json::json!({"version": version, "usable": usable, "findings": self.0});
+            writeln!(out, "{all:#}")?;
+            return Ok(usable);
+        }
+        let width = self.0.iter().map(|finding| finding.subject.len()).max().unwrap_or(0);
+        let indent = format!("\n{:1$}", "", width + 11);
+        for Finding { status, subject, text, remedy } in &self.0 {
+            let status = match status {
+                Status::Ok => "ok",
+                Status::Note => "note",
+                Status::Warning => "WARNING",
+                Status::Fatal => "FATAL",
+            };
+            let remedy = remedy.map_or(String::new(), |remedy| format!("{indent}remedy: {remedy}"));
+            writeln!(out, "{status:7}  {subject:width$}  {}{remedy}", text.replace('\n', &indent))?;
+        }
+        let verdict = match count(Status::Warning) {
+            _ if !usable => "rsmlx cannot work on this host.",
+            0 => "rsmlx works on this host.",
+            _ => "rsmlx works on this host, within the limits of the warnings above.",
+        };
+        writeln!(out, "\n{verdict}")?;
+        Ok(usable)
+    }
+}

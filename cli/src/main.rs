@@ -1,0 +1,122 @@
+//! The `rsmlx` command: its arguments, and which module answers each.
+
+mod doctor;
+mod environment;
+mod fabric;
+mod launch;
+mod mpi;
+mod network;
+mod ping;
+mod plugin;
+mod provider_log;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::environment::OnNode;
+
+#[derive(Parser)]
+#[command(version, about, after_help = "`man fi_rsmlx` lists the provider's settings.")]
+enum Rsmlx {
+    /// Run an MPI job with every rank on rsmlx
+    #[command(after_help = "Example: rsmlx run -- mpirun -n 4 ./app")]
+    Run {
+        #[command(flatten)]
+        traffic: Traffic,
+        /// The launcher and its arguments
+        #[arg(required = true, trailing_var_arg = true)]
+        command: Vec<OsString>,
+    },
+    /// Print the settings of `run` as shell commands
+    #[command(after_help = "Example: eval \"$(rsmlx env)\"")]
+    Env {
+        #[command(flatten)]
+        traffic: Traffic,
+        /// The launcher that they are for [default: the mpiexec on PATH]
+        #[arg(trailing_var_arg = true)]
+        command: Vec<OsString>,
+    },
+    /// Check this host, and give a remedy for each problem
+    #[command(after_help = "The exit status is 1 only if rsmlx cannot work here at all.")]
+    Doctor {
+        /// Print the findings as JSON
+        #[arg(long)]
+        json: bool,
+        /// Check the link to this host too, as `ping` does
+        #[arg(long, value_name = "HOST")]
+        peer: Option<String>,
+        #[command(flatten)]
+        core: Core,
+        #[command(flatten)]
+        options: ping::Options,
+    },
+    /// Try UD and RC between this host and another
+    #[command(after_help = "It starts the other end itself, and hands it the FI_RSMLX_* settings.")]
+    Ping {
+        host: String,
+        #[command(flatten)]
+        core: Core,
+        #[command(flatten)]
+        options: ping::Options,
+    },
+    #[command(subcommand, hide = true)]
+    Internal(Internal),
+}
+
+/// The processes that `doctor` and `ping` start.
+#[derive(Subcommand)]
+enum Internal {
+    Lend,
+    Borrow { offer: String },
+    PingEnd { request: String },
+}
+
+#[derive(Args)]
+struct Traffic {
+    /// Leave traffic within a node to the MPI's own shared memory
+    #[arg(long)]
+    mpi_shm: bool,
+}
+
+impl Traffic {
+    fn on_node(&self) -> OnNode {
+        if self.mpi_shm { OnNode::Mpi } else { OnNode::Rsmlx }
+    }
+}
+
+#[derive(Args)]
+struct Core {
+    /// The libfabric.so.1 to use [default: that of the mpiexec on PATH, or the system's]
+    #[arg(long, value_name = "FILE")]
+    libfabric: Option<PathBuf>,
+}
+
+fn main() -> ExitCode {
+    provider_log::install();
+    let passed = match Rsmlx::parse() {
+        Rsmlx::Run { traffic, command } => return launch::run(&command, traffic.on_node()),
+        Rsmlx::Env { traffic, command } => {
+            launch::print(&command, traffic.on_node()).map(|()| true)
+        }
+        Rsmlx::Doctor { json, peer, core, options } => {
+            doctor::examine(core.libfabric, peer.as_deref(), &options).print(json)
+        }
+        Rsmlx::Ping { host, core, options } => ping::run(&host, core.libfabric, &options),
+        Rsmlx::Internal(Internal::Lend) => doctor::siblings::lend().map(|()| true),
+        Rsmlx::Internal(Internal::Borrow { offer }) => {
+            doctor::siblings::borrow(&offer).map(|()| true)
+        }
+        Rsmlx::Internal(Internal::PingEnd { request }) => ping::end::serve(&request),
+    };
+    match passed.inspect_err(complain) {
+        Ok(true) => ExitCode::SUCCESS,
+        _ => ExitCode::FAILURE,
+    }
+}
+
+fn complain(error: &anyhow::Error) {
+    eprintln!("rsmlx error: {error:#}");
+}
