@@ -21,6 +21,28 @@ build:
 demo: build
 	@ci/demo
 
+# `sudo make install` has no Cargo on its PATH, and installs what was built before.
+RSMLX_PROFILE ?= release
+BUILD_IF_ABLE = ! command -v $(CARGO) >/dev/null || $(CARGO) build --locked --profile $(RSMLX_PROFILE)
+.PHONY: install uninstall deb qualify
+
+# PREFIX, LIBDIR and DESTDIR say where.
+install:
+	@$(BUILD_IF_ABLE)
+	@packaging/install
+
+uninstall:
+	@packaging/install --remove
+
+deb:
+	@$(BUILD_IF_ABLE)
+	@packaging/deb
+
+# On real hardware, between this host and PEER. docs/hardware.md has the options.
+qualify:
+	@$(BUILD_IF_ABLE)
+	@ci/qualify "$${PEER:?name the other host, as in make qualify PEER=node02}"
+
 # All of CI.
 test: lint test-unit test-device test-integration
 

@@ -1,0 +1,211 @@
+//! The `rsmlx` command on one host with no adapter, and the manuals' lists of settings.
+
+mod cli_support;
+
+use std::fs;
+
+use cli_support::as_a_user;
+use fabtests_integration::{Job, Mpi, Outcome, installed, root, scratch};
+
+const MPIS: [Mpi; 4] = [Mpi::Intel, Mpi::Mpich, Mpi::OpenMpi, Mpi::Mvapich];
+
+/// A script in which `$1` is the MPI's folder, and `"${job[@]}"` starts two ranks on loopback.
+fn with_mpi(mpi: Mpi, program: &str, commands: &str) -> Job {
+    let options = match mpi {
+        Mpi::Intel => "-bootstrap fork -iface lo -hosts 127.0.0.1",
+        Mpi::Mpich | Mpi::Mvapich => "-launcher fork -iface lo -hosts 127.0.0.1",
+        Mpi::OpenMpi => "--oversubscribe",
+    };
+    as_a_user(&format!("job=(\"$1/bin/mpirun\" {options} -n 2 \"$2\" --scale 5)\n{commands}"))
+        .args([installed(mpi.name()), mpi.program(program)])
+}
+
+fn passed_on_rsmlx(job: Job) {
+    job.run().assert_passed().assert_printed("PASS").assert_counted("shm_sent");
+}
+
+#[test]
+fn run_puts_each_mpi_on_rsmlx_with_no_other_setting() {
+    for mpi in MPIS {
+        passed_on_rsmlx(with_mpi(mpi, "all_pairs", r#"rsmlx run -- "${job[@]}""#));
+        passed_on_rsmlx(with_mpi(mpi, "windows", r#"rsmlx run -- "${job[@]}""#));
+    }
+}
+
+#[test]
+fn run_overrules_leftovers_that_would_bypass_rsmlx() {
+    let commands = r#"
+        export FI_PROVIDER=tcp I_MPI_OFI_PROVIDER=tcp I_MPI_FABRICS=shm OMPI_MCA_pml=ucx
+        export {MPIR_CVAR,MVP}_{OFI_USE_PROVIDER=tcp,CH4_NETMOD=ucx,NOLOCAL=0}
+        rsmlx run -- "${job[@]}""#;
+    MPIS.into_iter().for_each(|mpi| passed_on_rsmlx(with_mpi(mpi, "all_pairs", commands)));
+}
+
+#[test]
+fn run_serves_a_launcher_that_it_cannot_see() {
+    let commands = r#"PATH=$PATH:$1/bin rsmlx run -- bash -c "${job[*]@Q}""#;
+    MPIS.into_iter().for_each(|mpi| passed_on_rsmlx(with_mpi(mpi, "all_pairs", commands)));
+}
+
+#[test]
+fn env_prints_what_run_sets_and_can_be_applied_twice() {
+    let commands = r#"
+        PATH=$1/bin:$PATH
+        eval "$(rsmlx env)"
+        diff <(env -u _ | sort) <(eval "$(rsmlx env)"; env -u _ | sort)
+        "${job[@]}""#;
+    MPIS.into_iter().for_each(|mpi| passed_on_rsmlx(with_mpi(mpi, "all_pairs", commands)));
+}
+
+#[test]
+fn env_keeps_a_users_text_as_text() {
+    let theirs = "/it's a $(false) `false`;folder";
+    let commands = r#"eval "$(FI_PROVIDER_PATH=$1 rsmlx env)"; printenv FI_PROVIDER_PATH"#;
+    as_a_user(commands).arg(theirs).run().assert_passed().assert_printed(&format!(":{theirs}\n"));
+}
+
+#[test]
+fn a_flag_leaves_on_node_traffic_to_the_mpi() {
+    for mpi in MPIS {
+        let outcome = with_mpi(mpi, "p2p", r#"rsmlx run --mpi-shm -- "${job[@]}""#).run();
+        let sent = outcome.assert_passed().assert_printed("PASS").stats().sum("shm_sent");
+        assert_eq!(sent.unwrap_or(0), 0, "{outcome}");
+    }
+}
+
+#[test]
+fn intels_own_providers_stay_visible() {
+    let commands = r#"
+        eval "$(rsmlx env -- "$1/bin/mpirun")"
+        "$2/bin/fi_info" --version | grep "libfabric: 2.4"
+        for provider in rsmlx tcp; do FI_PROVIDER=$provider "$2/bin/fi_info"; done"#;
+    let outcome = as_a_user(commands).args([installed("impi"), installed("fabtests")]).run();
+    outcome.assert_passed().assert_printed("provider: rsMLX").assert_printed("provider: tcp");
+}
+
+#[test]
+fn run_passes_on_arguments_input_signals_and_status() {
+    let commands = r#"
+        rsmlx run -- printf '<%s>' '' 'two words' -- --help $'\xff' | cmp - <(printf '<><two words><--><--help><\xff>')
+        [[ $(rsmlx run cat <<<input) == input ]]
+        rsmlx run -- sh -c 'exit 42' || echo "status $?"
+        rsmlx run -- no-such-program || echo "missing $?"
+        exec 3< <(exec rsmlx run -- sh -c 'trap "echo caught; exit" USR1; echo; while sleep .1; do :; done')
+        read -ru 3; kill -USR1 $!; cat <&3"#;
+    let outcome = as_a_user(commands).time_limit(30).run();
+    assert_eq!(outcome.assert_passed().stdout, "status 42\nmissing 127\ncaught\n");
+}
+
+/// The JSON report, as a line `status subject: text remedy` for each finding.
+fn doctor(prelude: &str) -> Outcome {
+    installed("apt");
+    let lines = r#"jq -r '"usable=\(.usable)", (.findings[] | "\(.status) \(.subject): \(.text) \(.remedy)")'"#;
+    as_a_user(&format!("{prelude} rsmlx doctor --json | {lines}")).run()
+}
+
+#[test]
+fn doctor_passes_a_host_with_no_adapter() {
+    let outcome = doctor("");
+    outcome.assert_passed().assert_printed("usable=true");
+    for line in ["ok libfabric", "ok plugin", "ok shared memory", "note network: no RDMA adapter"] {
+        outcome.assert_printed(line);
+    }
+}
+
+#[test]
+fn doctor_tries_the_libfabric_of_the_mpi_on_path() {
+    let intel = installed("impi");
+    let outcome = doctor(&format!("PATH={}/bin:$PATH", intel.display()));
+    outcome.assert_passed().assert_printed("ok MPI: Intel MPI").assert_printed("ok plugin");
+    outcome.assert_printed(&format!("at {}/lib/libfabric.so.1", intel.display()));
+}
+
+#[test]
+fn doctor_warns_of_what_leaves_rsmlx_working() {
+    let deny_cma = "strace -fqqo /dev/null -e inject=process_vm_readv:error=EPERM";
+    for (prelude, warning) in [
+        ("FI_RSMLX_STAT=1", "warning settings: FI_RSMLX_STAT is not a setting"),
+        ("FI_RSMLX_DEVICE=mlx5_9", "warning network: FI_RSMLX_DEVICE names mlx5_9"),
+        (deny_cma, "warning CMA: cannot read the memory of peer"),
+    ] {
+        doctor(prelude).assert_passed().assert_printed("usable=true").assert_printed(warning);
+    }
+}
+
+#[test]
+fn doctor_fails_when_rsmlx_cannot_work() {
+    let alone = r#"cp "$BUILT/rsmlx" /dev/shm; PATH=/dev/shm:$PATH;"#;
+    let damaged = format!("{alone} echo >/dev/shm/librsmlx_fi.so;");
+    for (prelude, cause) in [
+        ("FI_RSMLX_CMA=maybe", r#"fatal settings: FI_RSMLX_CMA="maybe" is not valid"#),
+        ("FI_RSMLX_TRANSPORTS=ud", "fatal transports"),
+        ("echo 4096 >/proc/sys/kernel/shmmax;", "raise kernel.shmmax"),
+        (alone, "fatal plugin: there is no plugin at"),
+        (&damaged, "libfabric does not list rsmlx"),
+    ] {
+        let outcome = doctor(prelude);
+        outcome.assert_printed("usable=false").assert_printed(cause);
+        assert_eq!(outcome.status, Some(1), "{outcome}");
+    }
+}
+
+#[test]
+fn ping_says_so_when_this_host_has_no_adapter() {
+    let outcome = as_a_user("rsmlx ping --rsh false localhost").run();
+    outcome.assert_printed("UD  FAILED  this host: no RDMA adapter").assert_printed("RC  FAILED");
+    assert_eq!(outcome.status, Some(1), "{outcome}");
+}
+
+#[test]
+fn an_mpich_that_cannot_use_libfabric_is_refused() {
+    let commands = r#"
+        cd "$2"
+        cp "$1/bin/mpiexec.hydra" mpiexec
+        printf '#!/bin/sh\necho "MPICH Device: ch4:ucx"' >mpichversion
+        chmod +x mpichversion
+        LD_LIBRARY_PATH=$1/lib rsmlx run -- ./mpiexec --help"#;
+    let outcome = as_a_user(commands).args([installed("mpich"), scratch("ucx-only")]).run();
+    outcome.assert_printed("was built for ch4:ucx and cannot use libfabric");
+    assert_eq!(outcome.status, Some(125), "{outcome}");
+}
+
+/// Each variable of rsmlx that `fi_info -e` lists, with its help.
+fn settings_of_the_plugin() -> Vec<(String, String)> {
+    let outcome = Job::new(installed("fabtests").join("bin/fi_info")).arg("-e").run();
+    let lines: Vec<_> = outcome.assert_passed().stdout.lines().collect();
+    let setting = |pair: &[&str]| {
+        let (name, _) = pair[0].strip_prefix("# ")?.split_once(':')?;
+        Some((name.to_owned(), pair[1].strip_prefix("# rsMLX: ")?.to_owned()))
+    };
+    let settings: Vec<_> = lines.windows(2).filter_map(setting).collect();
+    assert!(!settings.is_empty(), "{outcome}");
+    settings
+}
+
+fn read(file: &str) -> String {
+    fs::read_to_string(root().join(file)).expect("the manual is in the checkout")
+}
+
+#[test]
+fn the_man_page_has_the_settings_and_the_words_of_fi_info() {
+    let page = read("packaging/fi_rsmlx.7").replace("\\-", "-");
+    let entry = |text: &str| {
+        let (name, rest) = text.strip_prefix(".I ")?.split_once('\n')?;
+        let help = rest.split("\n.").next()?.trim_end().trim_end_matches('.');
+        name.starts_with("FI_RSMLX_").then(|| (name.to_owned(), help.replace('\n', " ")))
+    };
+    let entries: Vec<_> = page.split(".TP\n").filter_map(entry).collect();
+    assert_eq!(entries, settings_of_the_plugin());
+}
+
+#[test]
+fn the_settings_page_has_the_settings_and_the_defaults_of_fi_info() {
+    let page = read("docs/settings.md");
+    let rows: Vec<_> = page.lines().filter(|line| line.starts_with("| `FI_RSMLX_")).collect();
+    let settings = settings_of_the_plugin();
+    assert_eq!(rows.len(), settings.len(), "{rows:#?}");
+    for (row, (name, help)) in rows.iter().zip(settings) {
+        let default = help.rsplit("(default: ").next().unwrap_or_default().trim_end_matches(')');
+        assert!(row.starts_with(&format!("| `{name}` | `{default}` |")), "{row}\n{name}: {help}");
+    }
+}

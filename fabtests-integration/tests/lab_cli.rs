@@ -1,0 +1,133 @@
+//! The `rsmlx` command across two Soft-RoCE hosts: a healthy link, and each way to break it.
+
+mod cli_support;
+
+use cli_support::as_a_user;
+use fabtests_integration::{Job, Mpi, Outcome, installed, lab, root};
+
+const PING: &str = "rsmlx ping --rsh rxe-rsh --timeout 2s host2";
+const DOCTOR: &str = "rsmlx doctor";
+
+/// Root may lock any amount of memory, so this gives up the capability too.
+const LOW_LIMIT: &str = "prlimit --memlock=65536 setpriv --bounding-set -ipc_lock";
+
+/// One rank on each host, whose environment holds only what the launcher forwards.
+fn across_hosts(mpi: Mpi, flags: &str) -> Job {
+    let hosts = match mpi {
+        Mpi::OpenMpi => "--host host1,host2",
+        _ => "-iface eth0 -hosts host1,host2 -ppn 1",
+    };
+    as_a_user(&format!(r#"rsmlx run {flags} -- "$1/bin/mpirun" {hosts} -n 2 "$2""#))
+        .args([installed(mpi.name()), mpi.program("all_pairs")])
+}
+
+fn assert_both_ranks_used_the_network(outcome: &Outcome) {
+    let stats = outcome.assert_passed().assert_printed("PASS").stats();
+    assert_eq!(stats.each("ud_sent").filter(|&sent| sent > 0).count(), 2, "{outcome}");
+}
+
+/// Drops the arriving RoCE packets that match, on the hosts where `test` holds.
+fn drop_packets(test: &str, matching: &str) -> Job {
+    lab::on_both_hosts(&format!(
+        "nft flush ruleset
+        ! {test} || nft -f - <<<'table inet broken {{
+            chain input {{ type filter hook input priority 0; udp dport 4791 {matching} drop; }}
+        }}'"
+    ))
+}
+
+#[track_caller]
+fn assert_ends(outcome: &Outcome, status: i32, texts: &[&str]) {
+    assert_eq!(outcome.status, Some(status), "{outcome}");
+    texts.iter().for_each(|text| _ = outcome.assert_printed(text));
+}
+
+const PORTS: [&str; 2] = ["from rxe0:1 (RoCE v2 10.77.0.1", "to   rxe0:1 (RoCE v2 10.77.0.2"];
+
+#[test]
+fn run_spans_two_hosts_and_doctor_and_ping_name_each_fault() {
+    let jobs = [
+        as_a_user(DOCTOR),
+        as_a_user(PING),
+        across_hosts(Mpi::OpenMpi, ""),
+        as_a_user(&format!("{LOW_LIMIT} {DOCTOR}")),
+        as_a_user(&format!("{LOW_LIMIT} {PING}")),
+        drop_packets("true", ""),
+        as_a_user(PING),
+        as_a_user("rsmlx doctor --rsh rxe-rsh --timeout 1s --peer host2"),
+        Job::shell("ip link set eth0 down"),
+        as_a_user(DOCTOR),
+        as_a_user(PING),
+    ];
+    let outcomes = lab::run("cli-short", &jobs);
+    let [doctor, ping, job, low_doctor, low_ping, cut, lost_ping, lost_doctor, _, dead @ ..] =
+        &outcomes[..]
+    else {
+        unreachable!("each job has an outcome");
+    };
+
+    assert_ends(doctor, 0, &["chosen, as the best usable port", "32 MiB can be pinned"]);
+    assert!(!doctor.stdout.contains("WARNING"), "{doctor}");
+    assert_ends(ping, 0, &["UD  ok", "RC  ok", "us for 8 B", "MB/s", PORTS[0], PORTS[1]]);
+    ping.assert_counted("ud_sent").assert_counted("rc_sent").assert_zero("shm_sent");
+    assert_both_ranks_used_the_network(job);
+
+    assert_ends(low_doctor, 0, &["`ulimit -l` is 64 KiB: too little", "LimitMEMLOCK"]);
+    assert_ends(low_ping, 1, &["UD  FAILED", "rxe0:1", "`ulimit -l` is 64 KiB"]);
+
+    cut.assert_passed();
+    let dropped = "both ports are up, but the link drops UD packets";
+    assert_ends(lost_ping, 1, &["UD  FAILED", dropped, "RC  FAILED", PORTS[0], PORTS[1]]);
+    assert_ends(lost_doctor, 0, &[dropped, "UDP port 4791"]);
+
+    assert_ends(&dead[0], 0, &["WARNING  port rxe0:1", "the link is down"]);
+    assert_ends(&dead[1], 1, &["UD  FAILED", "rxe0:1: the link is down"]);
+}
+
+#[test]
+#[ignore = "takes minutes under emulation"]
+fn ping_tells_which_packets_a_link_drops_and_what_is_wrong_on_the_far_host() {
+    // The first byte after the UDP header is the opcode: below 32 on RC, and 100 for a UD send.
+    let cases = [
+        (drop_packets("true", "@th,64,8 100"), vec!["the link drops UD packets"]),
+        (drop_packets("true", "@th,64,8 < 32"), vec!["UD  ok", "RC  FAILED"]),
+        (drop_packets("true", "udp length > 1500"), vec!["the link drops large packets"]),
+        (drop_packets("[[ $HOSTNAME == host1 ]]", ""), vec!["the link drops its answers"]),
+        (
+            Job::shell(
+                "rxe-rsh host2 'rdma link delete rxe0; ip link add dead type dummy
+                rdma link add rxe0 type rxe netdev dead'",
+            ),
+            vec!["host2: no RDMA port is usable: rxe0:1: the link is down"],
+        ),
+    ];
+    let jobs: Vec<_> = cases.iter().flat_map(|(fault, _)| [fault.clone(), as_a_user(PING)]).collect();
+    for (outcomes, (_, texts)) in lab::run("cli-links", &jobs).chunks(2).zip(&cases) {
+        outcomes[0].assert_passed();
+        assert_ends(&outcomes[1], 1, texts);
+    }
+}
+
+#[test]
+#[ignore = "8 jobs under emulation take minutes"]
+fn run_spans_two_hosts_under_each_mpi_with_and_without_its_own_shared_memory() {
+    let mpis = [Mpi::Intel, Mpi::Mpich, Mpi::OpenMpi, Mpi::Mvapich];
+    let jobs = mpis.map(|mpi| [across_hosts(mpi, ""), across_hosts(mpi, "--mpi-shm")]);
+    lab::run("cli-mpis", jobs.as_flattened()).iter().for_each(assert_both_ranks_used_the_network);
+}
+
+#[test]
+#[ignore = "compiles and runs under emulation for minutes"]
+fn qualification_passes_on_a_healthy_link_and_fails_on_a_dead_one() {
+    let qualify = as_a_user(r#"PATH=$1/bin:$PATH LOGS=logs "$2/ci/qualify" host2"#)
+        .args([&installed("mpich"), root()])
+        .env("MPICH_CC", "gcc")
+        .env("MPIFLAGS", "-iface eth0")
+        .env("RSH", "rxe-rsh")
+        .env("RANKS", "1")
+        .env("PROGRAMS", "all_pairs")
+        .time_limit(600);
+    let outcomes = lab::run("cli-qualify", &[qualify.clone(), drop_packets("true", ""), qualify]);
+    assert_ends(&outcomes[0], 0, &["passed  all_pairs-ud", "passed  all_pairs-rc"]);
+    assert_ends(&outcomes[2], 1, &["FAILED  ping"]);
+}
