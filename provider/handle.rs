@@ -106,6 +106,7 @@ pub trait Object: Sized + 'static {
         out: *mut *mut Self::Fid,
     ) -> Result {
         require(!out.is_null(), FI_EINVAL)?;
+        require(transport::heap::replenish(), libfabric_sys::FI_ENOMEM)?;
         let handle =
             Handle { fid: UnsafeCell::new(fid), object: self, owner: Owner::this_process() };
         let handle = Box::into_raw(Box::new(handle));

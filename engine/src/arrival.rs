@@ -7,6 +7,7 @@ use transport::{Address, Buffer, Fault, Identity, Peer, Sink, Token, Transport};
 
 use crate::completion::wake;
 use crate::context::{Core, Waiter};
+use crate::express::{Express, Plain};
 use crate::link::Answer;
 use crate::receives::{Fate, Offered, Payload, Summary};
 use crate::room::Container;
@@ -37,9 +38,8 @@ impl Sink for Core {
 
     #[inline(always)]
     fn frame(&mut self, from: Peer, frame: &[u8]) {
-        match Frame::decode_whole(frame) {
-            Some((envelope, body)) => self.on_whole(from, envelope, body),
-            None => self.on_other(from, frame),
+        if !self.take_express(from, frame) {
+            self.on_frame(from, frame);
         }
     }
 
@@ -68,8 +68,27 @@ impl Sink for Core {
 }
 
 impl Core {
+    /// Completes the first receive of the express lane, if `frame` is a whole message for it.
+    #[inline(always)]
+    fn take_express(&mut self, from: Peer, frame: &[u8]) -> bool {
+        let Some((envelope, body)) = Frame::decode_tagged(frame) else { return false };
+        let summary = Summary::new(self.links[from].who.endpoint, envelope, body.len());
+        let mut receives = self.receives.lock();
+        let Some(&Plain { buffer, context, flags, .. }) =
+            receives.express.take(summary.label, body.len())
+        else {
+            return false;
+        };
+        drop(receives);
+        buffer.part(0, body.len()).fill(body);
+        // Spelling the flags out lets the compiler drop the cases that they rule out.
+        let flags = Flags::TAGGED | Flags::RECEIVE | flags & Flags::COMPLETION;
+        self.reporter.received(self.describe(context, flags, &summary), flags);
+        true
+    }
+
     #[inline(never)]
-    fn on_other(&mut self, from: Peer, bytes: &[u8]) {
+    fn on_frame(&mut self, from: Peer, bytes: &[u8]) {
         if Frame::decode(bytes).and_then(|(frame, body)| self.dispatch(from, frame, body)).is_none()
         {
             if self.stats.malformed == 0 {
@@ -214,14 +233,14 @@ impl Core {
     }
 
     #[inline(always)]
-    fn describe(&self, receive: &Receive, summary: &Summary) -> Completion {
+    fn describe(&self, context: usize, flags: Flags, summary: &Summary) -> Completion {
         let has_data = if summary.data.is_some() { Flags::DATA } else { Flags::empty() };
         Completion {
             len: summary.len,
             data: summary.data.unwrap_or(0),
             tag: summary.label.tag,
             source: self.source_of(summary.label.source),
-            ..Completion::new(receive.context, receive.flags.shown() | has_data)
+            ..Completion::new(context, flags.shown() | has_data)
         }
     }
 
@@ -236,7 +255,8 @@ impl Core {
         if special || result.is_err() || summary.len > receive.buffers.len() {
             return self.finish_unusual_receive(receive, *summary, result);
         }
-        self.reporter.received(self.describe(&receive, summary), receive.flags);
+        self.reporter
+            .received(self.describe(receive.context, receive.flags, summary), receive.flags);
     }
 
     #[inline(never)]
@@ -246,7 +266,8 @@ impl Core {
         summary: Summary,
         result: Result<(), Error>,
     ) {
-        let (mut completion, mut asked) = (self.describe(&receive, &summary), receive.flags);
+        let (mut completion, mut asked) =
+            (self.describe(receive.context, receive.flags, &summary), receive.flags);
         if asked.contains(Flags::DISCARD) {
             return self.reporter.note(Ok(completion));
         }
@@ -288,7 +309,6 @@ impl Reporter {
 
 impl<T: Transport> Context<T> {
     /// Posts a receive, or peeks or claims. `flags` is as for [`Receive::new`].
-    #[inline(always)]
     pub fn receive(
         &mut self,
         source: u64,
@@ -298,17 +318,34 @@ impl<T: Transport> Context<T> {
         flags: Flags,
         context: usize,
     ) -> Result<(), Error> {
+        if let &[buffer] = buffers
+            && self.try_receive(source, buffer, tag, ignore, flags, context)
+        {
+            return Ok(());
+        }
         let endpoint = if source == ANY_SOURCE { 0 } else { self.core.endpoint_of(source)? };
         let pattern = Pattern { source: endpoint, tag, ignore };
-        let mut receives = self.core.receives.lock();
-        if receives.has_nothing_for(flags) {
-            return receives.queue(pattern, Receive::new(buffers.into(), source, flags, context));
-        }
-        drop(receives);
         self.post(pattern, Receive::new(buffers.into(), source, flags, context))
     }
 
-    #[inline(never)]
+    /// [`receive`](Self::receive), if that takes no more than an entry in the express lane.
+    #[inline(always)]
+    pub fn try_receive(
+        &mut self,
+        source: u64,
+        buffer: Buffer,
+        tag: u64,
+        ignore: u64,
+        flags: Flags,
+        context: usize,
+    ) -> bool {
+        let endpoint =
+            if source == ANY_SOURCE { Some(0) } else { self.core.known_endpoint(source) };
+        let Some(endpoint) = endpoint.filter(|_| Express::suits(flags)) else { return false };
+        let pattern = Pattern { source: endpoint, tag, ignore };
+        self.core.receives.lock().post_plain(Plain { pattern, buffer, context, flags, source })
+    }
+
     fn post(&mut self, pattern: Pattern, mut receive: Receive) -> Result<(), Error> {
         if self.core.is_short() {
             self.core.fit_transfers()?;
@@ -345,7 +382,9 @@ impl<T: Transport> Context<T> {
                 receive.buffers.place(0, payload.bytes());
                 core.finish_receive(receive, &summary, Ok(()));
             }
-            Fate::Seen(summary) => core.reporter.note(Ok(core.describe(&receive, &summary))),
+            Fate::Seen(summary) => {
+                core.reporter.note(Ok(core.describe(receive.context, receive.flags, &summary)))
+            }
             Fate::Released => core.reporter.released(receive),
             Fate::Failed(error) => core.fail_receive(receive, error),
         }

@@ -11,6 +11,7 @@ pub mod collective;
 mod completion;
 mod context;
 mod error;
+mod express;
 mod flags;
 mod incoming;
 mod link;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use transport::Peer;
 
+use crate::express::{Express, Plain};
 use crate::flags::Space;
 use crate::matching::{Key, Label, Pattern, Posted, Unexpected};
 use crate::room::{Container, require_reserve};
@@ -155,6 +156,8 @@ impl Outcome {
 }
 
 pub struct Receives {
+    pub(crate) express: Express,
+    /// Reached through [`Self::posted`].
     posted: [Posted<Receive>; 3],
     unexpected: [Unexpected<Message>; 3],
     /// Messages that a peek has set aside, by the context that will come for each.
@@ -166,25 +169,47 @@ pub struct Receives {
 
 impl Default for Receives {
     fn default() -> Self {
-        let (posted, unexpected, claimed) = Default::default();
-        Self { posted, unexpected, claimed, kept: 0, min_multi_receive: DEFAULT_MIN_MULTI_RECEIVE }
+        let (express, posted, unexpected, claimed) = Default::default();
+        Self {
+            express,
+            posted,
+            unexpected,
+            claimed,
+            kept: 0,
+            min_multi_receive: DEFAULT_MIN_MULTI_RECEIVE,
+        }
     }
 }
 
 impl Receives {
-    /// Whether [`queue`](Self::queue) is all that posting a receive with these flags takes.
+    /// Puts a receive in the express lane, if that is all that posting it takes.
     #[inline(always)]
-    pub(crate) fn has_nothing_for(&self, flags: Flags) -> bool {
-        !flags.intersects(Flags::PEEK | Flags::CLAIM)
-            && self.unexpected[Space::of(flags) as usize].is_empty()
+    pub(crate) fn post_plain(&mut self, receive: Plain) -> bool {
+        self.unexpected[Space::Tagged as usize].is_empty()
+            && self.posted[Space::Tagged as usize].is_empty()
+            && self.express.push(receive)
     }
 
-    #[inline(always)]
-    pub(crate) fn queue(&mut self, pattern: Pattern, receive: Receive) -> Result<(), Error> {
+    /// The posted receives of each space, with those of the express lane among them.
+    fn posted(&mut self) -> &mut [Posted<Receive>; 3] {
+        while let Some(Plain { pattern, buffer, context, flags, source }) = self.express.pop() {
+            let receive = Receive::new(Buffers::One(buffer), source, flags, context);
+            self.posted[Space::Tagged as usize].push(pattern, receive);
+        }
+        &mut self.posted
+    }
+
+    /// The same for one space. Only the tagged one disturbs the express lane.
+    fn posted_in(&mut self, space: Space) -> &mut Posted<Receive> {
+        let all = if space == Space::Tagged { self.posted() } else { &mut self.posted };
+        &mut all[space as usize]
+    }
+
+    fn queue(&mut self, pattern: Pattern, receive: Receive) -> Result<(), Error> {
         if matches!(receive.buffers, Buffers::Many(_)) {
             require_reserve()?;
         }
-        let posted = &mut self.posted[Space::of(receive.flags) as usize];
+        let posted = self.posted_in(Space::of(receive.flags));
         posted.fit_one()?;
         posted.push(pattern, receive);
         Ok(())
@@ -254,7 +279,13 @@ impl Receives {
         summary: &Summary,
         full: impl FnMut(Receive),
     ) -> Option<Receive> {
-        let posted = &mut self.posted[space as usize];
+        if space == Space::Tagged
+            && let Some(plain) = self.express.take(summary.label, summary.len)
+        {
+            let Plain { buffer, context, flags, source, .. } = *plain;
+            return Some(Receive::new(Buffers::One(buffer), source, flags, context));
+        }
+        let posted = self.posted_in(space);
         let key = posted.find(summary.label)?;
         match posted.get_mut(key).flags.contains(Flags::MULTI_RECEIVE) {
             false => Some(posted.remove(key)),
@@ -293,17 +324,18 @@ impl Receives {
 
     /// Withdraws the oldest receive that was posted with `context`, if it has not been matched.
     pub fn cancel(&mut self, context: usize) -> Option<Outcome> {
-        let receive = self.posted[..Space::Collective as usize].iter_mut().find_map(|posted| {
-            let (key, ..) = posted.iter().find(|(.., receive)| receive.context == context)?;
-            Some(posted.remove(key))
-        })?;
+        let receive =
+            self.posted()[..Space::Collective as usize].iter_mut().find_map(|posted| {
+                let (key, ..) = posted.iter().find(|(.., receive)| receive.context == context)?;
+                Some(posted.remove(key))
+            })?;
         Some(Outcome::new(receive, Fate::Failed(Error::Canceled), None))
     }
 
     /// Withdraws every receive that only `endpoint` could satisfy, from the space `first` on.
     pub(crate) fn withdraw_from(&mut self, endpoint: u64, first: Space) -> Vec<Receive> {
         let mut withdrawn = Vec::new();
-        for posted in &mut self.posted[first as usize..] {
+        for posted in &mut self.posted()[first as usize..] {
             let from = posted.iter().filter(|(_, pattern, _)| pattern.source == endpoint);
             let keys: Vec<_> = from.map(|(key, ..)| key).collect();
             withdrawn.extend(keys.into_iter().map(|key| posted.remove(key)));
@@ -312,8 +344,8 @@ impl Receives {
     }
 
     /// The source of each directed receive, as an endpoint id and as an index.
-    pub(crate) fn awaited(&self) -> impl Iterator<Item = (u64, u64)> {
-        let all = self.posted.iter().flat_map(Posted::iter);
+    pub(crate) fn awaited(&mut self) -> impl Iterator<Item = (u64, u64)> {
+        let all = self.posted().iter().flat_map(Posted::iter);
         all.map(|(_, pattern, receive)| (pattern.source, receive.source)).filter(|&(id, _)| id != 0)
     }
 }

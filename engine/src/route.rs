@@ -100,10 +100,17 @@ impl Core {
     /// The endpoint id that messages from `source` carry. It connects to nothing.
     #[inline(always)]
     pub fn endpoint_of(&mut self, source: u64) -> Result<u64, Error> {
-        match self.cached_route(source) {
-            Some(route) if route.endpoint != 0 => Ok(route.endpoint),
-            _ => self.look_up_endpoint(source),
-        }
+        self.known_endpoint(source).map_or_else(|| self.look_up_endpoint(source), Ok)
+    }
+
+    #[inline(always)]
+    pub fn known_endpoint(&self, source: u64) -> Option<u64> {
+        self.cached_route(source).map(|route| route.endpoint).filter(|&endpoint| endpoint != 0)
+    }
+
+    #[inline(always)]
+    pub fn known_peer(&self, destination: u64) -> Option<Peer> {
+        self.cached_route(destination)?.peer
     }
 
     #[cold]
@@ -118,10 +125,7 @@ impl Core {
 impl<T: Transport> Context<T> {
     #[inline(always)]
     pub(crate) fn route(&mut self, destination: u64) -> Result<Peer, Error> {
-        match self.core.cached_route(destination) {
-            Some(&Route { peer: Some(peer), .. }) => Ok(peer),
-            _ => self.find_route(destination),
-        }
+        self.core.known_peer(destination).map_or_else(|| self.find_route(destination), Ok)
     }
 
     #[cold]

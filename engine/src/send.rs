@@ -26,8 +26,26 @@ impl From<Again> for Error {
 }
 
 impl<T: Transport> Context<T> {
-    /// Sends a message. `flags` holds [`Flags::SEND`] and the message's space.
+    /// [`send`](Self::send), if the message can go as one frame at once, to a peer already in use.
     #[inline(always)]
+    pub fn try_send(
+        &mut self,
+        to: u64,
+        body: Buffer,
+        tag: u64,
+        data: u64,
+        flags: Flags,
+        context: usize,
+    ) -> bool {
+        let Some(peer) = self.core.known_peer(to) else { return false };
+        let envelope = Envelope::new(flags, tag, data);
+        !self.core.is_short()
+            && self.core.links[peer].is_clear(flags)
+            && self.goes_whole(peer, body.len(), flags)
+            && self.send_whole(peer, envelope, body.bytes(), flags, context).is_ok()
+    }
+
+    /// Sends a message. `flags` holds [`Flags::SEND`] and the message's space.
     pub fn send(
         &mut self,
         to: u64,
@@ -39,32 +57,7 @@ impl<T: Transport> Context<T> {
     ) -> Result<(), Error> {
         self.require_room()?;
         let peer = self.route(to)?;
-        if let [body] = buffers
-            && self.core.links[peer].is_clear(flags)
-            && self.goes_whole(peer, body.len(), flags)
-            && self
-                .send_whole(peer, Envelope::new(flags, tag, data), body.bytes(), flags, context)
-                .is_ok()
-        {
-            return Ok(());
-        }
-        self.send_otherwise(to, buffers, tag, data, flags, context)
-    }
-
-    #[inline(never)]
-    fn send_otherwise(
-        &mut self,
-        to: u64,
-        buffers: &[Buffer],
-        tag: u64,
-        data: u64,
-        flags: Flags,
-        context: usize,
-    ) -> Result<(), Error> {
-        let peer = self.route(to)?;
-        if buffers.len() != 1
-            && self.core.links[peer].is_clear(flags)
-            && self.goes_whole(peer, total_len(buffers), flags)
+        if self.core.links[peer].is_clear(flags) && self.goes_whole(peer, total_len(buffers), flags)
         {
             let envelope = Envelope::new(flags, tag, data);
             let send = |this: &mut Self, body: &[u8]| {

@@ -221,12 +221,14 @@ impl Frame {
         }
     }
 
-    /// The envelope and body of a `Whole` frame; `None` for anything else.
+    /// The envelope and body of a whole, tagged message; `None` for anything else.
     #[inline(always)]
-    pub fn decode_whole(bytes: &[u8]) -> Option<(Envelope, &[u8])> {
+    pub fn decode_tagged(bytes: &[u8]) -> Option<(Envelope, &[u8])> {
+        const TAGGED: u8 = Space::Tagged as u8;
         let mut words = Words(bytes);
         let (WHOLE, flags, _) = words.first()? else { return None };
-        Some((words.envelope(flags)?, words.0))
+        (flags & COUNT == TAGGED).then_some(())?;
+        Some((words.envelope(TAGGED | flags & HAS_DATA)?, words.0))
     }
 
     #[inline(always)]

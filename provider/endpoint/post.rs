@@ -73,6 +73,56 @@ impl Endpoint {
         self.receive_flags.load(Relaxed)
     }
 
+    /// The whole of a send, if it is a short one that finds the way clear.
+    #[inline(always)]
+    pub fn try_send(
+        &self,
+        to: u64,
+        body: Buffer,
+        tag: u64,
+        data: u64,
+        flags: u64,
+        context: usize,
+    ) -> bool {
+        flags & FI_TRIGGER == 0
+            && self.worker.permits(FI_SEND)
+            && self.worker.context.try_lock().is_some_and(
+                #[inline(always)]
+                |mut engine| {
+                    engine.try_send(to, body, tag, data, Flags::from_bits_retain(flags), context)
+                },
+            )
+    }
+
+    /// The whole of posting a receive, if it is a plain one that no message waits for.
+    #[inline(always)]
+    pub fn try_receive(
+        &self,
+        source: u64,
+        buffer: Buffer,
+        tag: u64,
+        ignore: u64,
+        flags: u64,
+        context: usize,
+    ) -> bool {
+        let source = if self.directed { source } else { ANY_SOURCE };
+        flags & FI_TRIGGER == 0
+            && self.worker.permits(FI_RECV)
+            && self.worker.context.try_lock().is_some_and(
+                #[inline(always)]
+                |mut engine| {
+                    engine.try_receive(
+                        source,
+                        buffer,
+                        tag,
+                        ignore,
+                        Flags::from_bits_retain(flags),
+                        context,
+                    )
+                },
+            )
+    }
+
     /// # Safety
     /// With `FI_TRIGGER`, `context` is as fi_trigger(3) says. So too for the next two.
     #[inline(always)]

@@ -1,4 +1,6 @@
-//! fi_tagged(3). The short forms are what MPIs time, so each gets its own copy of the whole path.
+//! fi_tagged(3). The short forms are what MPIs time, so each has the common case inline.
+
+use std::ptr::null_mut;
 
 use super::*;
 use crate::handle::argument;
@@ -23,10 +25,30 @@ fn receiving(flags: u64) -> u64 {
     FI_TAGGED | FI_RECV | flags & RECEIVE_FLAGS
 }
 
+#[inline(always)]
+unsafe fn send_short(
+    ep: &Endpoint,
+    to: u64,
+    body: Buffer,
+    tag: u64,
+    data: u64,
+    flags: u64,
+    context: Mut,
+) -> Result {
+    if ep.try_send(to, body, tag, data, SEND | flags, context as usize) {
+        return Ok(());
+    }
+    // SAFETY: see `transfer`.
+    unsafe { send(ep, to, &[body], tag, data, SEND | flags, context) }
+}
+
 calls! {
     fn recv(ep, start: Mut, len: usize, _: Mut, from: u64, tag: u64, ignore: u64, context: Mut) {
-        let flags = receiving(ep.receive_flags());
-        ep.receive(from, &[buffer(start, len)?], tag, ignore, flags, context as usize)
+        let (buffer, flags) = (buffer(start, len)?, receiving(ep.receive_flags()));
+        if ep.try_receive(from, buffer, tag, ignore, flags, context as usize) {
+            return Ok(());
+        }
+        receive(ep, from, &[buffer], tag, ignore, flags, context)
     }
 
     fn recvv(
@@ -49,7 +71,7 @@ calls! {
     }
 
     fn send_one(ep, start: Const, len: usize, _: Mut, to: u64, tag: u64, context: Mut) {
-        ep.send(to, &[buffer(start, len)?], tag, 0, SEND | defaults(ep), context as usize)
+        send_short(ep, to, buffer(start, len)?, tag, 0, defaults(ep), context)
     }
 
     fn sendv(ep, iov: *const iovec, _: Descriptors, count: usize, to: u64, tag: u64, context: Mut) {
@@ -63,15 +85,15 @@ calls! {
     }
 
     fn senddata(ep, start: Const, len: usize, _: Mut, data: u64, to: u64, tag: u64, context: Mut) {
-        let flags = SEND | FI_REMOTE_CQ_DATA | defaults(ep);
-        ep.send(to, &[buffer(start, len)?], tag, data, flags, context as usize)
+        let flags = FI_REMOTE_CQ_DATA | defaults(ep);
+        send_short(ep, to, buffer(start, len)?, tag, data, flags, context)
     }
 
     fn inject(ep, start: Const, len: usize, to: u64, tag: u64) {
-        ep.send(to, &[buffer(start, len)?], tag, 0, SEND | INJECT, 0)
+        send_short(ep, to, buffer(start, len)?, tag, 0, INJECT, null_mut())
     }
 
     fn injectdata(ep, start: Const, len: usize, data: u64, to: u64, tag: u64) {
-        ep.send(to, &[buffer(start, len)?], tag, data, SEND | INJECT | FI_REMOTE_CQ_DATA, 0)
+        send_short(ep, to, buffer(start, len)?, tag, data, INJECT | FI_REMOTE_CQ_DATA, null_mut())
     }
 }

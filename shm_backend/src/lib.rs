@@ -12,6 +12,7 @@ mod life;
 mod link;
 pub mod named;
 mod outbound;
+mod pen;
 mod ring;
 mod segment;
 mod sysv;

@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 use transport::{Fault, Identity, Peer, Sink, Token};
 
+use crate::pen::Pen;
 use crate::ring::{Memory, Producer, Word};
 use crate::segment::Segment;
 use crate::{life, sysv};
@@ -26,6 +27,7 @@ pub struct Link {
     pub ring_out: Option<(u8, Producer)>,
     /// The ring that the peer holds in ours.
     pub ring_in: Option<u8>,
+    pub pen: Pen,
     /// Short frames that went to the inbox for want of a ring.
     pub heat: u8,
     /// `sent` at the last tick, to tell whether `ring_out` is idle.
@@ -129,6 +131,7 @@ impl Links {
             received: 0,
             ring_out: None,
             ring_in: None,
+            pen: Pen::default(),
             heat: 0,
             sent_at_tick: 0,
             awaited: VecDeque::new(),

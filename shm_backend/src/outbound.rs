@@ -52,7 +52,8 @@ impl Shm {
         if head.len() + body.len() > Ring::LONGEST || segment.header().is_closed() {
             return None;
         }
-        let end = producer.push(segment.ring(*ring), link.sent, [&[], head, body])?;
+        let end =
+            producer.push(segment.ring(*ring), link.sent, [&[], head, body], &mut link.pen)?;
         link.sent = link.sent.wrapping_add(1);
         segment.header().wake();
         Some((*ring, end))
@@ -85,15 +86,19 @@ impl Shm {
     ) -> Option<u64> {
         let envelope = Envelope::new(self.who, self.segment.id(), content);
         let link = &mut self.links[to];
-        let sequence = link.sent;
-        let segment = match link.reach() {
-            Ok(Some(segment)) if segment.header().is_closed() => Err(Fault::Closed),
-            reached => reached,
-        };
-        let segment = segment.map_err(|cause| self.doomed.entry(to).or_insert(cause)).ok()??;
+        let reached = link.reach().and_then(|segment| match segment {
+            Some(segment) if segment.header().is_closed() => Err(Fault::Closed),
+            _ => Ok(()),
+        });
+        reached.map_err(|cause| self.doomed.entry(to).or_insert(cause)).ok()?;
+        let (segment, sequence) = (link.segment.as_ref()?, link.sent);
         let mut turn = take_turn(segment.inbox(), self.life.name())?;
-        let end =
-            turn.producer.push(segment.inbox(), sequence, [envelope.as_bytes(), head, body])?;
+        let end = turn.producer.push(
+            segment.inbox(),
+            sequence,
+            [envelope.as_bytes(), head, body],
+            &mut link.pen,
+        )?;
         drop(turn);
         segment.header().wake();
         link.sent = sequence.wrapping_add(1);

@@ -5,7 +5,7 @@
 
 use std::io;
 use std::marker::PhantomData;
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Weak};
@@ -15,6 +15,7 @@ use rustc_hash::FxHashMap;
 use transport::fork::PerProcess;
 use transport::{Fault, Identity, MAX_FRAME, MAX_HEAD};
 
+use crate::pen::{self, Pen};
 use crate::ring::{self, LINE, Memory, Word};
 use crate::sysv::{self, Mapping};
 
@@ -211,7 +212,16 @@ impl<const LINES: u64, const LONGEST: usize> Memory for Lane<'_, LINES, LONGEST>
     fn write(self, position: u64, offset: usize, bytes: &[u8]) {
         let to = self.bytes(position, offset, bytes.len());
         // SAFETY: the range is in the lane, and the ring gives it to this producer alone.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len()) };
+        unsafe { transport::copy(bytes.as_ptr(), to, bytes.len()) };
+    }
+
+    #[inline(always)]
+    fn write_end(self, position: u64, offset: usize, bytes: &[u8], pen: &mut Pen) {
+        if bytes.len() < pen::BULK {
+            return self.write(position, offset, bytes);
+        }
+        // SAFETY: as in `write`, and a record owns the whole of its last line.
+        unsafe { pen.write(self.bytes(position, offset, bytes.len()), bytes) };
     }
 
     #[inline(always)]

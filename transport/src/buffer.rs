@@ -72,12 +72,30 @@ impl Buffer {
     }
 
     /// Copies as much of `bytes` as fits to the start, and returns how much that was.
-    #[inline]
+    #[inline(always)]
     pub fn fill(self, bytes: &[u8]) -> usize {
         let len = bytes.len().min(self.len);
         // SAFETY: whoever built the buffer promised that it is writable, and `len` fits both.
-        unsafe { ptr::copy(bytes.as_ptr(), self.start.as_ptr(), len) };
+        unsafe { copy(bytes.as_ptr(), self.start.as_ptr(), len) };
         len
+    }
+}
+
+/// [`ptr::copy`], without a call for the few words that most messages are.
+///
+/// # Safety
+/// As for [`ptr::copy`].
+#[inline(always)]
+pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise, and both words lie within `len`.
+    unsafe {
+        if (8..=16).contains(&len) {
+            let [first, last] = [0, len - 8].map(|at| from.add(at).cast::<u64>().read_unaligned());
+            to.cast::<u64>().write_unaligned(first);
+            to.add(len - 8).cast::<u64>().write_unaligned(last);
+        } else if len != 0 {
+            ptr::copy(from, to, len);
+        }
     }
 }
 

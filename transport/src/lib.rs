@@ -25,7 +25,7 @@ use std::time::{Duration, Instant};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 pub use address::{Address, Identity, random};
-pub use buffer::Buffer;
+pub use buffer::{Buffer, copy};
 pub use fault::Fault;
 pub use lock::{Guard, Lock, Threading};
 pub use mux::Mux;

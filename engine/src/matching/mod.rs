@@ -102,6 +102,11 @@ impl<T> Default for Posted<T> {
 
 impl<T> Posted<T> {
     #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.list.len() == 0
+    }
+
+    #[inline(always)]
     pub fn fit_one(&mut self) -> Result<(), Error> {
         self.list.fit_one()
     }

@@ -14,6 +14,8 @@ mod tests;
 
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 
+use crate::pen::Pen;
+
 pub const LINE: usize = 64;
 const HEADER: usize = 8;
 
@@ -49,6 +51,10 @@ pub trait Memory: Copy {
     fn exchange_holder(self, from: u64, to: u64) -> Result<u64, u64>;
     /// Copies `bytes` to `offset` bytes past the start of the line at `position`.
     fn write(self, position: u64, offset: usize, bytes: &[u8]);
+    /// The same for the bytes that end a record.
+    fn write_end(self, position: u64, offset: usize, bytes: &[u8], _pen: &mut Pen) {
+        self.write(position, offset, bytes);
+    }
     fn read<R>(self, position: u64, offset: usize, len: usize, f: impl FnOnce(&[u8]) -> R) -> R;
 }
 
@@ -99,6 +105,7 @@ impl Producer {
         memory: M,
         sequence: u16,
         [prefix, head, body]: [&[u8]; 3],
+        pen: &mut Pen,
     ) -> Option<u64> {
         let len = prefix.len() + head.len() + body.len();
         assert!(len <= M::LONGEST);
@@ -121,7 +128,7 @@ impl Producer {
             body
         } else {
             let (near, far) = body.split_at(LINE.saturating_sub(at));
-            memory.write(start, at + near.len(), far);
+            memory.write_end(start, at + near.len(), far, pen);
             near
         };
         memory.write(start, at, near);

@@ -99,7 +99,7 @@ impl Memory for &Model {
 }
 
 fn push(producer: &mut Producer, memory: &Model, sequence: u16, body: &[u8]) {
-    while producer.push(memory, sequence, [&[], &[], body]).is_none() {
+    while producer.push(memory, sequence, [&[], &[], body], &mut Pen::default()).is_none() {
         thread::yield_now();
     }
 }
@@ -155,7 +155,9 @@ fn two_senders_share_the_inbox() {
             let memory = memory.clone();
             thread::spawn(move || {
                 let mut turn = Turn::take(&*memory, name.into()).ok()?;
-                turn.producer.push(&*memory, name.into(), [&[], &[], &[name; 8]]).map(|_| name)
+                turn.producer
+                    .push(&*memory, name.into(), [&[], &[], &[name; 8]], &mut Pen::default())
+                    .map(|_| name)
             })
         });
         let mut consumer = Consumer::default();

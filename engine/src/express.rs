@@ -1,0 +1,80 @@
+//! The express lane for tagged receives: a plain queue, for as long as messages come in its order.
+//!
+//! It holds receives only while the matcher holds none of that space. Whatever else is asked of
+//! the posted receives first moves them all there, so the matcher alone decides every hard case.
+
+use transport::Buffer;
+
+use crate::matching::{Label, Pattern};
+use crate::{ANY_SOURCE, Flags};
+
+const CAPACITY: usize = 128;
+
+/// A receive into one buffer, with no option that needs attention.
+#[derive(Clone, Copy)]
+pub(crate) struct Plain {
+    pub pattern: Pattern,
+    pub buffer: Buffer,
+    pub context: usize,
+    pub flags: Flags,
+    /// An index of the address vector, or [`ANY_SOURCE`].
+    pub source: u64,
+}
+
+pub(crate) struct Express {
+    /// Counts of the receives that have left and entered.
+    head: usize,
+    tail: usize,
+    slots: [Plain; CAPACITY],
+}
+
+impl Default for Express {
+    fn default() -> Self {
+        let vacant = Plain {
+            pattern: Pattern { source: 0, tag: 0, ignore: 0 },
+            buffer: Buffer::EMPTY,
+            context: 0,
+            flags: Flags::empty(),
+            source: ANY_SOURCE,
+        };
+        Self { head: 0, tail: 0, slots: [vacant; CAPACITY] }
+    }
+}
+
+impl Express {
+    /// Whether a receive with these flags is a [`Plain`] one.
+    #[inline(always)]
+    pub fn suits(flags: Flags) -> bool {
+        let special = Flags::PEEK | Flags::CLAIM | Flags::DISCARD | Flags::MULTI_RECEIVE;
+        flags & (special | Flags::TAGGED | Flags::COLLECTIVE) == Flags::TAGGED
+    }
+
+    /// False if the lane is full.
+    #[inline(always)]
+    pub fn push(&mut self, receive: Plain) -> bool {
+        let has_room = self.tail - self.head < CAPACITY;
+        if has_room {
+            self.slots[self.tail % CAPACITY] = receive;
+            self.tail += 1;
+        }
+        has_room
+    }
+
+    /// The oldest receive, if it takes this message whole.
+    #[inline(always)]
+    pub fn take(&mut self, label: Label, len: usize) -> Option<&Plain> {
+        let first = &self.slots[self.head % CAPACITY];
+        if self.head == self.tail || !first.pattern.accepts(label) || len > first.buffer.len() {
+            return None;
+        }
+        self.head += 1;
+        Some(first)
+    }
+
+    pub fn pop(&mut self) -> Option<Plain> {
+        (self.head != self.tail).then(|| {
+            self.head += 1;
+            self.slots[(self.head - 1) % CAPACITY]
+        })
+    }
+}

@@ -1,0 +1,136 @@
+//! Choosing how to copy bulk data into a peer's segment.
+//!
+//! Between cores that share a cache, ordinary stores are best. Between cores that do not, each of
+//! them first has to take its line back from the reader, and stores that go straight to memory are
+//! two to three times as fast. The topology would not tell us which case holds, since ranks move
+//! and virtual machines hide it. So a sender times both ways on a frame now and then.
+
+use std::ptr;
+
+/// Shorter copies are not worth the fence that streaming needs.
+pub const BULK: usize = 1536;
+
+/// Bulk frames between trials. A trial costs less than one frame written the wrong way.
+const BETWEEN_TRIALS: u8 = 32;
+
+/// One sender's way of writing to one peer.
+#[derive(Default)]
+pub struct Pen {
+    streams: bool,
+    until_trial: u8,
+}
+
+impl Pen {
+    /// # Safety
+    /// `to` is writable for `bytes`, and on to the end of the cache line that they end in.
+    #[inline(never)]
+    pub unsafe fn write(&mut self, to: *mut u8, bytes: &[u8]) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.until_trial == 0 {
+                self.until_trial = BETWEEN_TRIALS;
+                self.streams = arch::trial(to, bytes);
+            } else if self.streams {
+                arch::stream(to, bytes);
+            } else {
+                copy(to, bytes);
+            }
+        }
+        self.until_trial -= 1;
+    }
+}
+
+/// # Safety
+/// `to` is writable for `bytes`.
+unsafe fn copy(to: *mut u8, bytes: &[u8]) {
+    // SAFETY: the caller's promise, and a segment holds no buffer of the application's.
+    unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len()) };
+}
+
+#[cfg(target_arch = "x86_64")]
+mod arch {
+    use std::arch::x86_64::{_mm_loadu_si128, _mm_mfence, _mm_sfence, _mm_stream_si128};
+    use std::time::Instant;
+
+    use super::copy;
+    use crate::ring::LINE;
+
+    /// Writes past the caches, in whole lines. Safety: as for `Pen::write`.
+    pub unsafe fn stream(to: *mut u8, bytes: &[u8]) {
+        let (unaligned, rest) = bytes.split_at(to.align_offset(LINE).min(bytes.len()));
+        let (lines, tail) = rest.as_chunks::<LINE>();
+        let mut last = [0; LINE];
+        last[..tail.len()].copy_from_slice(tail);
+        // SAFETY: the caller's promise; `at` is aligned, and the fence that these stores need
+        // comes before anything can publish them.
+        unsafe {
+            copy(to, unaligned);
+            let mut at = to.add(unaligned.len());
+            let mut put = |line: &[u8; LINE]| {
+                for offset in [0, 16, 32, 48] {
+                    let part = _mm_loadu_si128(line.as_ptr().add(offset).cast());
+                    _mm_stream_si128(at.add(offset).cast(), part);
+                }
+                at = at.add(LINE);
+            };
+            lines.iter().for_each(&mut put);
+            if !tail.is_empty() {
+                put(&last);
+            }
+            _mm_sfence();
+        }
+    }
+
+    /// Writes one half each way. True if streaming won by enough to make up for the reader's having
+    /// to go to memory. Safety: as for `Pen::write`.
+    pub unsafe fn trial(to: *mut u8, bytes: &[u8]) -> bool {
+        let (first, second) = bytes.split_at(bytes.len() / 2);
+        let timed = |write: &dyn Fn()| {
+            let start = Instant::now();
+            write();
+            // SAFETY: every x86-64 has SSE2.
+            unsafe { _mm_mfence() };
+            start.elapsed()
+        };
+        // Earlier stores must not be charged to the first half.
+        timed(&|| ());
+        // SAFETY: the caller's promise.
+        let (cached, streamed) =
+            unsafe { (timed(&|| copy(to, first)), timed(&|| stream(to.add(first.len()), second))) };
+        streamed * 9 < cached * 8
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+mod arch {
+    pub(super) use super::copy as stream;
+
+    /// Safety: as for `Pen::write`.
+    pub unsafe fn trial(to: *mut u8, bytes: &[u8]) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { stream(to, bytes) };
+        false
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_way_writes_the_bytes_and_stays_within_their_last_line() {
+        let bytes: Vec<u8> = (0..3000).map(|n| (n % 251) as u8).collect();
+        for (offset, len) in [(0, 2048), (8, 2999), (63, 1537), (24, 2024)] {
+            for (streams, until_trial) in [(false, 0), (false, 1), (true, 1)] {
+                let mut memory = vec![0xee_u8; 4096];
+                let start = memory.as_ptr().align_offset(64) + 64 + offset;
+                let to = memory[start..].as_mut_ptr();
+                // SAFETY: `memory` goes on for far more than the bytes and a line.
+                unsafe { Pen { streams, until_trial }.write(to, &bytes[..len]) };
+                assert_eq!(memory[start..start + len], bytes[..len]);
+                let end = start - offset + (offset + len).next_multiple_of(64);
+                assert!(memory[..start].iter().chain(&memory[end..]).all(|&byte| byte == 0xee));
+            }
+        }
+    }
+}
