@@ -122,21 +122,20 @@ fn intel_mpi_runs_260_ranks_with_a_64_mb_dev_shm() {
 #[ignore = "valgrind is slow"]
 fn valgrind_finds_no_error_or_leak_under_fabtests() {
     let both_ends = r#"
-        checked=(valgrind --error-exitcode=99 --leak-check=full --errors-for-leak-kinds=definite
-                 "$@" -p rsmlx -s 127.0.0.1)
+        checked=(valgrind --error-exitcode=99 --leak-check=full
+                 --errors-for-leak-kinds=definite,indirect "$@" -p rsmlx -s 127.0.0.1)
         "${checked[@]}" &
         until [[ -n $(ss -Hlntu) || ! -e /proc/$! ]]; do sleep 0.1; done
         "${checked[@]}" 127.0.0.1
         wait $!"#;
     let programs = installed("fabtests").join("bin");
+    // Several of the others pass uninitialised bytes themselves, to a socket or to libfabric.
     for (program, options) in [
         ("fi_rdm", ""),
-        ("fi_rdm_tagged_peek", ""),
-        ("fi_multi_recv", "-e rdm"),
         ("fi_rdm_tagged_pingpong", "-I 2 -v"),
         ("fi_rma_bw", "-e rdm -o writedata -I 2"),
         ("fi_rma_bw", "-e rdm -o read -I 2"),
-        ("fi_rdm_atomic", "-I 2 -o all"),
+        ("fi_rdm_atomic", "-I 2 -o sum"),
     ] {
         let job = Job::shell(both_ends).arg(programs.join(program));
         let outcome = job.args(options.split_whitespace()).time_limit(600).run();
