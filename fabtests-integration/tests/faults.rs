@@ -75,6 +75,12 @@ cases! {
 }
 
 #[test]
+fn intel_mpi_runs_with_a_process_namespace_for_each_rank() {
+    let job = Job::mpi_command(Mpi::Intel, 3, "unshare").args(["--pid", "--fork"]);
+    job.arg(Mpi::Intel.program("p2p")).run().assert_passed().assert_counted("shm_sent");
+}
+
+#[test]
 #[ignore = "takes minutes"]
 fn a_thousand_random_kills_leave_no_hang_no_wrong_data_and_no_litter() {
     let job = case("deaths", "random_kills_leave_no_hang_no_wrong_data_and_no_litter");

@@ -101,7 +101,8 @@ fn ping_tells_which_packets_a_link_drops_and_what_is_wrong_on_the_far_host() {
             vec!["host2: no RDMA port is usable: rxe0:1: the link is down"],
         ),
     ];
-    let jobs: Vec<_> = cases.iter().flat_map(|(fault, _)| [fault.clone(), as_a_user(PING)]).collect();
+    let jobs: Vec<_> =
+        cases.iter().flat_map(|(fault, _)| [fault.clone(), as_a_user(PING)]).collect();
     for (outcomes, (_, texts)) in lab::run("cli-links", &jobs).chunks(2).zip(&cases) {
         outcomes[0].assert_passed();
         assert_ends(&outcomes[1], 1, texts);
