@@ -282,7 +282,8 @@ static bool advance(struct node *node, struct link *link)
         }
         if (*op || link->errors[sending]) continue;
         if (sending) fill(data, size_of(*count), *count);
-        *op = sending ? send_to(node, link->peer, data, size_of(*count), 1) : receive(node, link->peer, data, LONGEST, 1);
+        *op = sending ? send_to(node, link->peer, data, size_of(*count), 1)
+                      : receive(node, link->peer, data, LONGEST, 1);
     }
     return !link->errors[0] || !link->errors[1];
 }

@@ -57,7 +57,7 @@ CASE(a_peek_honours_source_and_wildcards)
     say(c, B, 2, 0x12);
     await_arrival(b, 0x12);
 #define PEEK_FROM(source) \
-    START(fi_trecvmsg(b->ep, &(struct fi_msg_tagged){.addr = source, .tag = 0x10, .ignore = 0xf, .context = op}, FI_PEEK))
+    START(fi_trecvmsg(b->ep, &(struct fi_msg_tagged){NULL, NULL, 0, source, 0x10, 0xf, op, 0}, FI_PEEK))
     EQ(DONE(PEEK_FROM(ANY)).tag, 0x11);
     EQ(DONE(PEEK_FROM(C)).tag, 0x12);
     FAILS(PEEK_FROM(B), FI_ENOMSG);

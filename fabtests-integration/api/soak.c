@@ -88,11 +88,13 @@ static void exchange_messages(struct node *me, uint64_t round)
 #define EACH_MESSAGE for (int peer = 0; peer < RANKS; peer++) for (int i = 0; i < BURST; i++)
     EACH_MESSAGE {
         uint64_t incoming = seed_of(round, peer, rank, i), seed = seed_of(round, rank, peer, i);
-        if (random_below(2)) arrivals[peer][i] = receive(me, i % 2 ? (fi_addr_t)peer : ANY, in[peer][i], LONGEST, incoming << 31);
+        if (random_below(2))
+            arrivals[peer][i] = receive(me, i % 2 ? (fi_addr_t)peer : ANY, in[peer][i], LONGEST, incoming << 31);
         size_t size = size_of(seed);
+        uint64_t level = i % 4 ? 0 : FI_DELIVERY_COMPLETE;
         fill(out[peer][i], size, seed);
         if (size <= 4096 && random_below(2)) POST(fi_tinject(me->ep, out[peer][i], size, peer, seed << 31));
-        else departures[peer][i] = send_with(me, peer, out[peer][i], size, seed << 31, i % 4 ? 0 : FI_DELIVERY_COMPLETE);
+        else departures[peer][i] = send_with(me, peer, out[peer][i], size, seed << 31, level);
     }
     EACH_MESSAGE {
         uint64_t seed = seed_of(round, peer, rank, i);
