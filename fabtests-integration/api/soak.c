@@ -13,17 +13,30 @@ struct card {
     uint64_t address, key;
 };
 
+static void add_word(FILE *command, const char *word)
+{
+    fputs(" '", command);
+    for (; *word; word++)
+        if (*word == '\'') fputs("'\\''", command);
+        else fputc(*word, command);
+    fputc('\'', command);
+}
+
 static FILE *launch(const char *case_name, int number, const struct node *root)
 {
-    char self[PATH_MAX] = "", hex[2 * NAME_SIZE + 1], *command;
+    char self[PATH_MAX] = "", *text;
     COMPARE(readlink("/proc/self/exe", self, sizeof self - 1), >, 0);
-    for (int i = 0; i < NAME_SIZE; i++) sprintf(hex + 2 * i, "%02hhx", root->name[i]);
-    OK(setenv("RSMLX_TEST_PROGRAM", self, 1));
-    const char *remote = number % 2 ? getenv("RSMLX_TEST_REMOTE") : NULL;
-    CHECK(asprintf(&command, "%s env $(env | grep -E '^(FI|RSMLX_TEST)_') RSMLX_TEST_RANK=%d RSMLX_TEST_ROOT=%s "
-                             "\"$RSMLX_TEST_PROGRAM\" %s",
-                   remote ?: "", number, hex, case_name) > 0);
-    FILE *child = popen(command, "w");
+    size_t length;
+    FILE *command = open_memstream(&text, &length);
+    fprintf(command, "env RSMLX_TEST_RANK=%d RSMLX_TEST_ROOT=", number);
+    for (int i = 0; i < NAME_SIZE; i++) fprintf(command, "%02hhx", root->name[i]);
+    for (char **setting = environ; *setting; setting++)
+        if (!strncmp(*setting, "FI_", 3) || !strncmp(*setting, "RSMLX_TEST_", 11)) add_word(command, *setting);
+    add_word(command, self);
+    add_word(command, case_name);
+    OK(fclose(command) || setenv("LAUNCHED", text, 1));
+    bool remote = number % 2 && getenv("RSMLX_TEST_REMOTE");
+    FILE *child = popen(remote ? "$RSMLX_TEST_REMOTE \"$LAUNCHED\"" : "eval \"$LAUNCHED\"", "w");
     CHECK(child);
     return child;
 }
