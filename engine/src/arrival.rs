@@ -43,6 +43,11 @@ impl Sink for Core {
         }
     }
 
+    #[inline(always)]
+    fn has_answers(&self) -> bool {
+        self.links.any_ready()
+    }
+
     #[inline]
     fn done(&mut self, token: Token) {
         match token.into() {

@@ -258,7 +258,7 @@ impl<T: Transport> Context<T> {
         let Some(incoming) = self.core.incoming.get(id) else { return Ok(Step::Leave) };
         let (peer, offset, end) = (incoming.peer, incoming.cursor, incoming.end);
         let frame = Frame::Reply { id: incoming.offer.id, offset };
-        let pass = match incoming.run(self.transport.limits(peer).chunk) {
+        let pass = match incoming.run(self.transport.limits(peer).next_chunk(end - offset)) {
             Ok(pass) => pass,
             Err(error) => {
                 self.core.conclude(id, Err(error));

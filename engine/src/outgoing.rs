@@ -276,7 +276,7 @@ impl<T: Transport> Context<T> {
         }
         let body = out
             .local
-            .run(out.cursor, self.transport.limits(peer).chunk.min(out.ahead - out.cursor));
+            .run(out.cursor, self.transport.limits(peer).next_chunk(out.ahead - out.cursor));
         let (cursor, ahead, pulled) = (out.cursor + body.len(), out.ahead, out.pull.is_some());
         let ends_message = out.is_message() && cursor == out.local.len();
         let notify =
@@ -318,7 +318,7 @@ impl<T: Transport> Context<T> {
             return Ok(Step::Leave);
         };
         let (peer, offset) = (out.peer, out.cursor);
-        let body = out.local.run(offset, self.transport.limits(peer).chunk.min(end - offset));
+        let body = out.local.run(offset, self.transport.limits(peer).next_chunk(end - offset));
         let cursor = offset + body.len();
         let (ends_message, token) =
             (out.is_message() && cursor == end, Waiter::Outgoing(id).into());

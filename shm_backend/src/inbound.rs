@@ -11,12 +11,16 @@ use zerocopy::FromBytes;
 use crate::envelope::{Content, Envelope};
 use crate::life;
 use crate::link::Links;
-use crate::ring::{Consumer, Memory, Word};
+use crate::pen::BULK;
+use crate::ring::{Consumer, Intent, Memory, Word};
 use crate::segment::{Inbox, RINGS, Ring, Segment};
 
 /// The lines taken from one lane in one poll: enough to stream, few enough to be fair.
 const RING_BATCH: u64 = 64;
 pub const INBOX_BATCH: u64 = Inbox::LINES / 2;
+
+/// Once a ring shows a backlog, we fetch this many lines ahead, so that the misses overlap.
+const BACKLOG_AHEAD: u64 = 8;
 
 #[derive(Default)]
 pub struct Inbound {
@@ -77,6 +81,9 @@ impl Inbound {
                 link.ring_in = None;
                 self.free_ring(index, segment);
                 return true;
+            }
+            if consumer.position() - start >= 2 {
+                ring.prefetch(consumer.position() + BACKLOG_AHEAD, Intent::Read);
             }
             consumer.take(ring, record, |frame| link.deliver(peer, frame, sink));
         }
@@ -159,6 +166,10 @@ impl Inbound {
             });
             // At once, so that the sender fills this space while we copy the next record out.
             consumer.release(inbox);
+            // A request for the rest of a long message has to be out before its first part runs dry.
+            if record.len >= BULK && lines == INBOX_BATCH && sink.has_answers() {
+                break;
+            }
         }
         self.inbox = consumer;
     }

@@ -158,7 +158,13 @@ impl Transport for Shm {
         // Two cores that copy at once beat the kernel's copy, but only while both are running.
         let prefer_copy = crowd::is_crowded() && self.may_read(peer);
         let prefix = if prefer_copy { 0 } else { 64 << 10 };
-        Limits { chunk: 16 << 10, eager: 64 << 10, prefix, prefer_copy }
+        Limits {
+            long_chunk: segment::LONG_CHUNK,
+            chunk: 16 << 10,
+            eager: 64 << 10,
+            prefix,
+            prefer_copy,
+        }
     }
 
     #[inline(always)]

@@ -28,6 +28,8 @@ pub struct Link {
     /// The ring that the peer holds in ours.
     pub ring_in: Option<u8>,
     pub pen: Pen,
+    /// Frames put in `ring_out` since the last one came in.
+    pub unanswered: u8,
     /// Short frames that went to the inbox for want of a ring.
     pub heat: u8,
     /// `sent` at the last tick, to tell whether `ring_out` is idle.
@@ -93,6 +95,7 @@ impl Link {
         if !self.awaited.is_empty() {
             self.report_processed(sink);
         }
+        self.unanswered = 0;
         sink.frame(peer, frame);
     }
 
@@ -132,6 +135,7 @@ impl Links {
             ring_out: None,
             ring_in: None,
             pen: Pen::default(),
+            unanswered: 0,
             heat: 0,
             sent_at_tick: 0,
             awaited: VecDeque::new(),

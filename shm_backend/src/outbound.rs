@@ -10,12 +10,17 @@ use zerocopy::IntoBytes;
 
 use crate::envelope::{Content, Envelope};
 use crate::link::Awaited;
-use crate::ring::{Memory, Producer, Turn, Word};
+use crate::ring::{Intent, Memory, Producer, Turn, Word};
 use crate::segment::{Inbox, RINGS, Ring};
 use crate::{Shm, life};
 
 /// Short frames to one peer after which we look for a free ring there.
 const BUSY: u8 = 16;
+
+/// After this many frames with none coming back, we take lines from the receiver ahead of need.
+/// In an exchange of single messages that would only put a miss in the receiver's way.
+const BURST: u8 = 2;
+const WRITE_AHEAD: u64 = 2;
 
 /// Tries for the inbox before giving up for now. A holder that is running needs far less.
 const TURN_SPINS: u32 = 256;
@@ -55,6 +60,10 @@ impl Shm {
         let end =
             producer.push(segment.ring(*ring), link.sent, [&[], head, body], &mut link.pen)?;
         link.sent = link.sent.wrapping_add(1);
+        link.unanswered = link.unanswered.saturating_add(1);
+        if link.unanswered > BURST {
+            segment.ring(*ring).prefetch(end + WRITE_AHEAD, Intent::Write);
+        }
         segment.header().wake();
         Some((*ring, end))
     }

@@ -11,16 +11,23 @@ use std::ptr;
 pub const BULK: usize = 1536;
 
 /// Bulk frames between trials. A trial costs less than one frame written the wrong way.
-const BETWEEN_TRIALS: u8 = 32;
+const BETWEEN_TRIALS: u8 = 64;
 
 /// One sender's way of writing to one peer.
 #[derive(Default)]
 pub struct Pen {
     streams: bool,
     until_trial: u8,
+    /// The last trial spoke for the other way.
+    in_doubt: bool,
 }
 
 impl Pen {
+    #[inline]
+    pub fn streams(&self) -> bool {
+        self.streams
+    }
+
     /// # Safety
     /// `to` is writable for `bytes`, and on to the end of the cache line that they end in.
     #[inline(never)]
@@ -28,8 +35,7 @@ impl Pen {
         // SAFETY: the caller's promise.
         unsafe {
             if self.until_trial == 0 {
-                self.until_trial = BETWEEN_TRIALS;
-                self.streams = arch::trial(to, bytes);
+                self.judge(arch::trial(to, bytes));
             } else if self.streams {
                 arch::stream(to, bytes);
             } else {
@@ -37,6 +43,15 @@ impl Pen {
             }
         }
         self.until_trial -= 1;
+    }
+
+    /// An interrupt can spoil one trial, so it takes two in a row to change the way.
+    fn judge(&mut self, streaming_won: bool) {
+        self.in_doubt = streaming_won != self.streams && !self.in_doubt;
+        if !self.in_doubt {
+            self.streams = streaming_won;
+        }
+        self.until_trial = if self.in_doubt { 1 } else { BETWEEN_TRIALS };
     }
 }
 
@@ -50,6 +65,7 @@ unsafe fn copy(to: *mut u8, bytes: &[u8]) {
 #[cfg(target_arch = "x86_64")]
 mod arch {
     use std::arch::x86_64::{_mm_loadu_si128, _mm_mfence, _mm_sfence, _mm_stream_si128};
+    use std::ops::Range;
     use std::time::Instant;
 
     use super::copy;
@@ -81,23 +97,26 @@ mod arch {
         }
     }
 
-    /// Writes one half each way. True if streaming won by enough to make up for the reader's having
-    /// to go to memory. Safety: as for `Pen::write`.
+    /// Writes one half each way. True if streaming the whole would have been faster.
+    /// Safety: as for `Pen::write`.
     pub unsafe fn trial(to: *mut u8, bytes: &[u8]) -> bool {
-        let (first, second) = bytes.split_at(bytes.len() / 2);
-        let timed = |write: &dyn Fn()| {
+        let timed = |range: Range<usize>, write: unsafe fn(*mut u8, &[u8])| {
             let start = Instant::now();
-            write();
-            // SAFETY: every x86-64 has SSE2.
-            unsafe { _mm_mfence() };
+            // SAFETY: the caller's promise, and ranges go in order, so none spoils an earlier one.
+            unsafe {
+                write(to.add(range.start), &bytes[range]);
+                _mm_mfence();
+            }
             start.elapsed()
         };
+        let middle = to.align_offset(LINE) + bytes.len() / 2 / LINE * LINE;
         // Earlier stores must not be charged to the first half.
-        timed(&|| ());
-        // SAFETY: the caller's promise.
-        let (cached, streamed) =
-            unsafe { (timed(&|| copy(to, first)), timed(&|| stream(to.add(first.len()), second))) };
-        streamed * 9 < cached * 8
+        timed(0..0, copy);
+        let cached = timed(0..middle, copy);
+        let fence = timed(middle..middle + LINE, stream);
+        let streamed = timed(middle + LINE..bytes.len(), stream).saturating_sub(fence);
+        // The fence is paid once, and the reader pays for streamed bytes again, from memory.
+        fence + 4 * streamed < 2 * cached
     }
 }
 
@@ -118,6 +137,14 @@ mod tests {
     use super::*;
 
     #[test]
+    fn one_spoilt_trial_does_not_change_the_way() {
+        let mut pen = Pen::default();
+        let ways =
+            [true, false, true, true, false, true].map(|won| (pen.judge(won), pen.streams).1);
+        assert_eq!(ways, [false, false, false, true, true, true]);
+    }
+
+    #[test]
     fn each_way_writes_the_bytes_and_stays_within_their_last_line() {
         let bytes: Vec<u8> = (0..3000).map(|n| (n % 251) as u8).collect();
         for (offset, len) in [(0, 2048), (8, 2999), (63, 1537), (24, 2024)] {
@@ -126,7 +153,7 @@ mod tests {
                 let start = memory.as_ptr().align_offset(64) + 64 + offset;
                 let to = memory[start..].as_mut_ptr();
                 // SAFETY: `memory` goes on for far more than the bytes and a line.
-                unsafe { Pen { streams, until_trial }.write(to, &bytes[..len]) };
+                unsafe { Pen { streams, until_trial, in_doubt: false }.write(to, &bytes[..len]) };
                 assert_eq!(memory[start..start + len], bytes[..len]);
                 let end = start - offset + (offset + len).next_multiple_of(64);
                 assert!(memory[..start].iter().chain(&memory[end..]).all(|&byte| byte == 0xee));

@@ -13,21 +13,25 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use transport::fork::PerProcess;
-use transport::{Fault, Identity, MAX_FRAME, MAX_HEAD};
+use transport::{Fault, Identity, MAX_HEAD};
 
+use crate::envelope::Envelope;
 use crate::pen::{self, Pen};
-use crate::ring::{self, LINE, Memory, Word};
+use crate::ring::{self, Intent, LINE, Memory, Word};
 use crate::sysv::{self, Mapping};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"rsmlxshm");
 const VERSION: u64 = 1;
 
-pub const RINGS: usize = 11;
+pub const RINGS: usize = 22;
+
+/// Each record costs its sender a wait for its stores, so long streams go in long ones.
+pub const LONG_CHUNK: usize = 32 << 10;
 
 /// Takes frames of every length, each behind an envelope that names its sender.
-pub type Inbox<'a> = Lane<'a, 4096, { MAX_FRAME + 16 }>;
+pub type Inbox<'a> = Lane<'a, 4096, { LONG_CHUNK + MAX_HEAD + size_of::<Envelope>() }>;
 /// Takes short frames from the one sender that has claimed it.
-pub type Ring<'a> = Lane<'a, 256, { 4096 + MAX_HEAD }>;
+pub type Ring<'a> = Lane<'a, 128, { 1024 + MAX_HEAD }>;
 
 const INBOX_AT: usize = 4096 - CONTROL;
 const RINGS_AT: usize = INBOX_AT + Inbox::LEN;
@@ -160,7 +164,7 @@ pub struct Lane<'a, const LINES: u64, const LONGEST: usize> {
 }
 
 impl<'a, const LINES: u64, const LONGEST: usize> Lane<'a, LINES, LONGEST> {
-    const SPAN: usize = ring::lines(LONGEST) as usize * LINE;
+    const SPAN: usize = ring::most_lines(LONGEST) as usize * LINE;
     const LEN: usize = (CONTROL + LINES as usize * LINE + Self::SPAN).next_multiple_of(2 * LINE);
 
     #[inline(always)]
@@ -213,6 +217,24 @@ impl<const LINES: u64, const LONGEST: usize> Memory for Lane<'_, LINES, LONGEST>
         let to = self.bytes(position, offset, bytes.len());
         // SAFETY: the range is in the lane, and the ring gives it to this producer alone.
         unsafe { transport::copy(bytes.as_ptr(), to, bytes.len()) };
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn prefetch(self, position: u64, intent: Intent) {
+        use std::arch::asm;
+        let line = self.word(Word::Line(position)).as_ptr();
+        // SAFETY: a prefetch changes nothing, and a CPU without `prefetchw` takes it for a no-op.
+        unsafe {
+            match intent {
+                Intent::Read => {
+                    asm!("prefetcht0 [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
+                }
+                Intent::Write => {
+                    asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
+                }
+            }
+        }
     }
 
     #[inline(always)]

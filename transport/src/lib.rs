@@ -90,12 +90,24 @@ pub struct Again;
 pub struct Limits {
     /// The best body length for a stream of frames; at most `MAX_FRAME - MAX_HEAD`.
     pub chunk: usize,
+    /// The same far from the end of a long stream. This may pass [`MAX_FRAME`], if the transport
+    /// carries such frames.
+    pub long_chunk: usize,
     /// Messages up to this length go without waiting for a matching receive.
     pub eager: usize,
     /// How much of a longer message goes ahead, to hide the wait for the receiver's answer.
     pub prefix: usize,
     /// [`Transport::copy`] beats a stream of frames for long transfers, even while both sides poll.
     pub prefer_copy: bool,
+}
+
+impl Limits {
+    /// The body length for the next frame of a stream. The receiver's copy of the last frame
+    /// overlaps nothing, so that one should be short.
+    #[inline]
+    pub fn next_chunk(&self, left: usize) -> usize {
+        if left >= 3 * self.long_chunk { self.long_chunk } else { self.chunk.min(left) }
+    }
 }
 
 /// Memory that its owner has opened to one peer. It travels in frames, so it is untrusted.
@@ -134,6 +146,11 @@ pub trait Sink {
 
     /// The next frame from `from`, lent for this call only.
     fn frame(&mut self, from: Peer, frame: &[u8]);
+
+    /// Whether something waits to be sent once this poll is over, so that it should not go on long.
+    fn has_answers(&self) -> bool {
+        false
+    }
 
     /// What `token` waited for has happened.
     fn done(&mut self, token: Token);

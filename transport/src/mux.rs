@@ -150,6 +150,11 @@ impl<S: Sink, const SIDE: u32> Sink for Side<'_, S, SIDE> {
         self.0.frame(outer::<SIDE>(from), frame);
     }
 
+    #[inline(always)]
+    fn has_answers(&self) -> bool {
+        self.0.has_answers()
+    }
+
     fn done(&mut self, token: Token) {
         self.0.done(token);
     }

@@ -71,7 +71,13 @@ impl Conditions {
         delay: 0,
         again: 0,
         refusal: 0,
-        limits: Some(Limits { chunk: 1024, eager: 4096, prefix: 2048, prefer_copy: false }),
+        limits: Some(Limits {
+            chunk: 1024,
+            long_chunk: 2048,
+            eager: 4096,
+            prefix: 2048,
+            prefer_copy: false,
+        }),
         local: true,
     };
 
@@ -329,6 +335,7 @@ impl Transport for Sim {
         let World { dice, conditions, .. } = &mut *self.network.world();
         conditions.limits.unwrap_or_else(|| Limits {
             chunk: dice.pick(&[61, 257, 300, 1021, 1021, MAX_FRAME - MAX_HEAD]),
+            long_chunk: dice.pick(&[700, 2500]),
             eager: dice.pick(&[0, 333, 2049]),
             prefix: dice.pick(&[0, 1, 511, 3001]),
             prefer_copy: dice.percent(50),

@@ -14,14 +14,25 @@ mod tests;
 
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 
-use crate::pen::Pen;
+use crate::pen::{BULK, Pen};
 
 pub const LINE: usize = 64;
 const HEADER: usize = 8;
+const MAX_PADDING: usize = 31;
 
-/// The lines that a record of `len` bytes takes.
-pub const fn lines(len: usize) -> u64 {
-    (HEADER + len).div_ceil(LINE) as u64
+/// The lines of a record that its consumer asks for as soon as it sees the header.
+const READ_AHEAD: u64 = 12;
+
+/// The most lines that a record of `len` bytes takes.
+pub const fn most_lines(len: usize) -> u64 {
+    Record { sequence: 0, padding: MAX_PADDING, len }.lines()
+}
+
+/// What a line is fetched ahead for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Intent {
+    Read,
+    Write,
 }
 
 /// The words of a ring that more than one process touches.
@@ -55,6 +66,8 @@ pub trait Memory: Copy {
     fn write_end(self, position: u64, offset: usize, bytes: &[u8], _pen: &mut Pen) {
         self.write(position, offset, bytes);
     }
+    /// A hint that the line at `position` is needed soon.
+    fn prefetch(self, _position: u64, _intent: Intent) {}
     fn read<R>(self, position: u64, offset: usize, len: usize, f: impl FnOnce(&[u8]) -> R) -> R;
 }
 
@@ -64,24 +77,37 @@ pub struct Record {
     /// Orders one sender's records across its ring and the inbox.
     pub sequence: u16,
     pub len: usize,
+    /// Unused bytes before the record's own.
+    pub padding: usize,
 }
 
 impl Record {
-    /// Odd, so that fresh memory publishes nothing.
+    #[inline(always)]
+    const fn lines(self) -> u64 {
+        (HEADER + self.padding + self.len).div_ceil(LINE) as u64
+    }
+
+    /// Never 0, so that fresh memory publishes nothing. The padding goes in the bits below it.
     #[inline(always)]
     fn stamp(position: u64) -> u32 {
-        (position as u32) << 1 | 1
+        (position as u32) << 6 | 1 << 5
     }
 
     #[inline(always)]
     fn encode(self, position: u64) -> u64 {
-        u64::from(Self::stamp(position)) | u64::from(self.sequence) << 32 | (self.len as u64) << 48
+        u64::from(Self::stamp(position))
+            | self.padding as u64
+            | u64::from(self.sequence) << 32
+            | (self.len as u64) << 48
     }
 
     #[inline(always)]
     fn decode(word: u64, position: u64) -> Option<Self> {
-        (word as u32 == Self::stamp(position))
-            .then_some(Self { sequence: (word >> 32) as u16, len: (word >> 48) as usize })
+        (word as u32 & !(MAX_PADDING as u32) == Self::stamp(position)).then_some(Self {
+            sequence: (word >> 32) as u16,
+            len: (word >> 48) as usize,
+            padding: word as usize & MAX_PADDING,
+        })
     }
 }
 
@@ -89,13 +115,15 @@ impl Record {
 pub struct Producer {
     tail: u64,
     seen_head: u64,
+    /// From this position on, every line starts with an old header and none with payload.
+    clean_from: u64,
 }
 
 impl Producer {
     /// Takes over a ring that its consumer has emptied.
-    pub fn resume(memory: impl Memory) -> Self {
+    pub fn resume<M: Memory>(memory: M) -> Self {
         let head = memory.load(Word::Head, Acquire);
-        Self { tail: head, seen_head: head }
+        Self { tail: head, seen_head: head, clean_from: head.saturating_add(M::LINES) }
     }
 
     /// Publishes the parts as one record, and returns the position of its end.
@@ -107,9 +135,15 @@ impl Producer {
         [prefix, head, body]: [&[u8]; 3],
         pen: &mut Pen,
     ) -> Option<u64> {
-        let len = prefix.len() + head.len() + body.len();
-        assert!(len <= M::LONGEST);
-        let (start, end) = (self.tail, self.tail.wrapping_add(lines(len)));
+        let heads = prefix.len() + head.len();
+        assert!(heads + body.len() <= M::LONGEST);
+        // A copy is a tenth faster between addresses that are aligned alike.
+        let padding = match body.len() >= BULK && !pen.streams() {
+            true => body.as_ptr().addr().wrapping_sub(HEADER + heads) & MAX_PADDING,
+            false => 0,
+        };
+        let record = Record { sequence, padding, len: heads + body.len() };
+        let (start, end) = (self.tail, self.tail.wrapping_add(record.lines()));
         if end.wrapping_sub(self.seen_head) > M::LINES {
             // Acquire: pairs with the Release in `Consumer::release`.
             self.seen_head = memory.load(Word::Head, Acquire);
@@ -117,25 +151,29 @@ impl Producer {
                 return None;
             }
         }
-        // The consumer looks there next, and an earlier lap's payload could pass for a header.
-        // Clearing it only then leaves the line in the consumer's cache.
-        if Record::decode(memory.load(Word::Line(end), Relaxed), end).is_some() {
-            memory.store(Word::Line(end), 0, Relaxed);
-        }
         // The consumer spins on the first line, so that is written last and in one go.
-        let at = HEADER + prefix.len() + head.len();
+        let at = HEADER + padding + heads;
         let near = if at + body.len() <= LINE {
             body
         } else {
             let (near, far) = body.split_at(LINE.saturating_sub(at));
+            memory.prefetch(end, Intent::Read);
             memory.write_end(start, at + near.len(), far, pen);
+            self.clean_from = end.saturating_add(M::LINES);
             near
         };
+        // The consumer looks there next, and an earlier lap's payload could pass for a header.
+        // Touching that line only when we must leaves it in the consumer's cache.
+        if end < self.clean_from
+            && Record::decode(memory.load(Word::Line(end), Relaxed), end).is_some()
+        {
+            memory.store(Word::Line(end), 0, Relaxed);
+        }
         memory.write(start, at, near);
-        memory.write(start, HEADER, prefix);
-        memory.write(start, HEADER + prefix.len(), head);
+        memory.write(start, HEADER + padding, prefix);
+        memory.write(start, HEADER + padding + prefix.len(), head);
         // Release: pairs with the Acquire in `Consumer::peek`.
-        memory.store(Word::Line(start), Record { sequence, len }.encode(start), Release);
+        memory.store(Word::Line(start), record.encode(start), Release);
         self.tail = end;
         Some(end)
     }
@@ -160,7 +198,7 @@ impl<M: Memory> Turn<M> {
         // It may have published a record and not lived to say so.
         let tail = turn.producer.tail;
         if let Some(record) = Record::decode(memory.load(Word::Line(tail), Acquire), tail) {
-            turn.producer.tail = tail.wrapping_add(lines(record.len));
+            turn.producer.tail = tail.wrapping_add(record.lines());
         }
         Ok(turn)
     }
@@ -170,7 +208,7 @@ impl<M: Memory> Turn<M> {
         // Acquire: pairs with the Release in `drop`.
         memory.exchange_holder(holder, me)?;
         let [tail, seen_head] = [Word::Tail, Word::SeenHead].map(|word| memory.load(word, Relaxed));
-        Ok(Self { memory, producer: Producer { tail, seen_head } })
+        Ok(Self { memory, producer: Producer { tail, seen_head, clean_from: u64::MAX } })
     }
 }
 
@@ -204,10 +242,14 @@ impl Consumer {
         record: Record,
         f: impl FnOnce(&[u8]) -> R,
     ) -> R {
-        let len = record.len.min(M::LONGEST);
+        let record = Record { len: record.len.min(M::LONGEST), ..record };
         let start = self.head;
-        self.head = start.wrapping_add(lines(len));
-        memory.read(start, HEADER, len, f)
+        self.head = start.wrapping_add(record.lines());
+        if record.lines() > 1 {
+            let ahead = (start + 1..self.head).take(READ_AHEAD as usize).chain([self.head]);
+            ahead.for_each(|position| memory.prefetch(position, Intent::Read));
+        }
+        memory.read(start, HEADER + record.padding, record.len, f)
     }
 
     /// Gives the space of every taken record back. Producers read this only when the ring looks
@@ -217,6 +259,7 @@ impl Consumer {
         memory.store(Word::Head, self.head, Release);
     }
 
+    #[inline(always)]
     pub fn position(&self) -> u64 {
         self.head
     }

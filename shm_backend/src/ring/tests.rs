@@ -141,7 +141,7 @@ fn records_arrive_whole_and_in_order_across_the_wrap() {
 fn payload_that_looks_like_a_header_is_not_taken_for_one() {
     // This payload covers the first word of line 1, where position 3 comes on the next lap.
     let mut forged = vec![0; LINE - HEADER];
-    forged.extend(Record { sequence: 9, len: 1 }.encode(3).to_le_bytes());
+    forged.extend(Record { sequence: 9, padding: 0, len: 1 }.encode(3).to_le_bytes());
     delivers(vec![forged, vec![4; 8]]);
 }
 

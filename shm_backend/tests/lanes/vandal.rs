@@ -12,11 +12,11 @@ use shm_backend::Shm;
 use transport::contract::Party;
 use transport::{MAX_FRAME, Notify, Transport};
 
-pub const RINGS: usize = 11;
+pub const RINGS: usize = 22;
 const STATE: usize = 48;
 const INBOX: usize = 3840;
-const FIRST_RING: usize = 282_880;
-const RING: usize = 20_992;
+const FIRST_RING: usize = 299_264;
+const RING: usize = 9_728;
 const _: () = assert!((FIRST_RING + RINGS * RING).next_multiple_of(4096) == Shm::SEGMENT_LEN);
 
 fn segment_id(party: &Party<Shm>) -> u32 {
@@ -37,8 +37,8 @@ pub fn vandalise(script: &[u8]) -> u64 {
     for &[step, x, y, z, ref rest @ ..] in script.as_chunks::<8>().0 {
         let (value, pick) = (u64::from(u32::from_le_bytes(*rest)), usize::from(x));
         let (lane, lines) = match pick % 4 {
-            0 => (FIRST_RING, 256),
-            1 => (FIRST_RING + pick % RINGS * RING, 256),
+            0 => (FIRST_RING, 128),
+            1 => (FIRST_RING + pick % RINGS * RING, 128),
             _ => (INBOX, 4096),
         };
         let (side, address) = (usize::from(y % 2), parties[usize::from(z % 8 != 0)].address);
@@ -61,7 +61,7 @@ pub fn vandalise(script: &[u8]) -> u64 {
                 let at = lane + 256 + (position % lines) as usize * 64;
                 let shape = if z < 128 { value & 0x001f_000f } else { value };
                 let (endpoint, id) = if y < 192 { sender } else { (value % 4, u32::MAX) };
-                write(at, u64::from((position as u32) << 1 | 1) | shape << 32);
+                write(at, u64::from((position as u32) << 6 | 32) | (shape >> 8 & 31) | shape << 32);
                 write(at + 8, endpoint);
                 write(at + 16, u64::from(id) | u64::from(x / 16) << 48);
             }
