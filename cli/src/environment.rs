@@ -67,8 +67,10 @@ impl Environment {
                 self.set("OMPI_MCA_btl", choose("ofi,self", "ofi,self,vader"));
                 self.set("OMPI_MCA_btl_ofi_mode", choose("0", "2"));
                 self.set("OMPI_MCA_opal_common_ofi_provider_include", "rsmlx");
-                // These run on UCX. `osc/sm` stays, as `MPI_Win_allocate_shared` has no other.
-                self.set("OMPI_MCA_osc", "^ucx");
+                // `osc/sm` stays, as `MPI_Win_allocate_shared` has no other. Before 5, `osc/rdma`
+                // crashes inside `btl/ofi` on a compare-and-swap, so windows go as messages.
+                self.set("OMPI_MCA_osc", if major >= 5 { "^ucx" } else { "^ucx,rdma" });
+                // These run on UCX.
                 self.set_default("OMPI_MCA_coll", "^ucc,hcoll");
                 self.forward_to_remote_ranks(major);
             }

@@ -16,7 +16,11 @@ use crate::{complain, plugin};
 fn environment(command: &[OsString], on_node: OnNode) -> Result<Environment> {
     let plugin = plugin::find()?;
     let Some(mpi) = Mpi::of_command(command) else {
-        return Ok(Environment::for_job(&plugin, Mpi::on_path().as_ref(), false, on_node));
+        let likely = Mpi::on_path();
+        if let Some(obstacle) = likely.as_ref().and_then(Mpi::obstacle) {
+            eprintln!("rsmlx warning: {obstacle}");
+        }
+        return Ok(Environment::for_job(&plugin, likely.as_ref(), false, on_node));
     };
     if let Some(obstacle) = mpi.obstacle() {
         bail!(obstacle);

@@ -96,11 +96,16 @@ fn run_passes_on_arguments_input_signals_and_status() {
     assert_eq!(outcome.assert_passed().stdout, "status 42\nmissing 127\ncaught\n");
 }
 
+fn without_adapters(commands: &str) -> Job {
+    let hide = "[[ ! -d /dev/infiniband ]] || mount -t tmpfs empty /dev/infiniband";
+    as_a_user(&format!("{hide}\n{commands}"))
+}
+
 /// The JSON report, as a line `status subject: text remedy` for each finding.
 fn doctor(prelude: &str) -> Outcome {
     installed("apt");
     let lines = r#"jq -r '"usable=\(.usable)", (.findings[] | "\(.status) \(.subject): \(.text) \(.remedy)")'"#;
-    as_a_user(&format!("{prelude} rsmlx doctor --json | {lines}")).run()
+    without_adapters(&format!("{prelude} rsmlx doctor --json | {lines}")).run()
 }
 
 #[test]
@@ -151,7 +156,7 @@ fn doctor_fails_when_rsmlx_cannot_work() {
 
 #[test]
 fn ping_says_so_when_this_host_has_no_adapter() {
-    let outcome = as_a_user("rsmlx ping --rsh false localhost").run();
+    let outcome = without_adapters("rsmlx ping --rsh false localhost").run();
     outcome.assert_printed("UD  FAILED  this host: no RDMA adapter").assert_printed("RC  FAILED");
     assert_eq!(outcome.status, Some(1), "{outcome}");
 }
@@ -163,9 +168,12 @@ fn an_mpich_that_cannot_use_libfabric_is_refused() {
         cp "$1/bin/mpiexec.hydra" mpiexec
         printf '#!/bin/sh\necho "MPICH Device: ch4:ucx"' >mpichversion
         chmod +x mpichversion
-        LD_LIBRARY_PATH=$1/lib rsmlx run -- ./mpiexec --help"#;
+        export LD_LIBRARY_PATH=$1/lib
+        PATH=$PWD:$PATH rsmlx env
+        rsmlx run -- ./mpiexec --help"#;
     let outcome = as_a_user(commands).args([installed("mpich"), scratch("ucx-only")]).run();
     outcome.assert_printed("was built for ch4:ucx and cannot use libfabric");
+    outcome.assert_printed("rsmlx warning: MPICH").assert_printed("rsmlx error: MPICH");
     assert_eq!(outcome.status, Some(125), "{outcome}");
 }
 

@@ -8,8 +8,15 @@ use fabtests_integration::{Job, Mpi, Outcome, installed, lab, root};
 const PING: &str = "rsmlx ping --rsh rxe-rsh --timeout 2s host2";
 const DOCTOR: &str = "rsmlx doctor";
 
-/// Root may lock any amount of memory, so this gives up the capability too.
-const LOW_LIMIT: &str = "prlimit --memlock=65536 setpriv --bounding-set -ipc_lock";
+/// A wrapper that limits locked memory, and takes away root's right to pass the limit.
+fn locking_at_most(kibibytes: u32) -> String {
+    format!("prlimit --memlock={} setpriv --bounding-set -ipc_lock", kibibytes << 10)
+}
+
+/// On libfabric 2.1, which has fewer providers than the system's and so loads sooner.
+fn diagnosis(command: &str) -> Job {
+    as_a_user(command).env("LD_LIBRARY_PATH", installed("fabtests").join("lib"))
+}
 
 /// One rank on each host, whose environment holds only what the launcher forwards.
 fn across_hosts(mpi: Mpi, flags: &str) -> Job {
@@ -46,18 +53,19 @@ const PORTS: [&str; 2] = ["from rxe0:1 (RoCE v2 10.77.0.1", "to   rxe0:1 (RoCE v
 
 #[test]
 fn run_spans_two_hosts_and_doctor_and_ping_name_each_fault() {
+    let limited = locking_at_most(64);
     let jobs = [
-        as_a_user(DOCTOR),
-        as_a_user(PING),
+        diagnosis(DOCTOR),
+        diagnosis(PING),
         across_hosts(Mpi::OpenMpi, ""),
-        as_a_user(&format!("{LOW_LIMIT} {DOCTOR}")),
-        as_a_user(&format!("{LOW_LIMIT} {PING}")),
+        diagnosis(&format!("{limited} {DOCTOR}")),
+        diagnosis(&format!("{limited} {PING}")),
         drop_packets("true", ""),
-        as_a_user(PING),
-        as_a_user("rsmlx doctor --rsh rxe-rsh --timeout 1s --peer host2"),
+        diagnosis(PING),
+        diagnosis("rsmlx doctor --rsh rxe-rsh --timeout 1s --peer host2"),
         Job::shell("ip link set eth0 down"),
-        as_a_user(DOCTOR),
-        as_a_user(PING),
+        diagnosis(DOCTOR),
+        diagnosis(PING),
     ];
     let outcomes = lab::run("cli-short", &jobs);
     let [doctor, ping, job, low_doctor, low_ping, cut, lost_ping, lost_doctor, _, dead @ ..] =
@@ -102,11 +110,27 @@ fn ping_tells_which_packets_a_link_drops_and_what_is_wrong_on_the_far_host() {
         ),
     ];
     let jobs: Vec<_> =
-        cases.iter().flat_map(|(fault, _)| [fault.clone(), as_a_user(PING)]).collect();
+        cases.iter().flat_map(|(fault, _)| [fault.clone(), diagnosis(PING)]).collect();
     for (outcomes, (_, texts)) in lab::run("cli-links", &jobs).chunks(2).zip(&cases) {
         outcomes[0].assert_passed();
         assert_ends(&outcomes[1], 1, texts);
     }
+}
+
+#[test]
+#[ignore = "takes minutes under emulation"]
+fn locked_memory_that_is_enough_only_for_ud_is_named_on_either_host() {
+    let limited = locking_at_most(3072);
+    let far = r#"rsmlx ping host2 --rsh "bash -c 'rxe-rsh \$0 $1 \$@'""#;
+    let jobs = [
+        diagnosis(&format!("{limited} {DOCTOR}")),
+        diagnosis(&format!("{limited} {PING}")),
+        diagnosis(far).arg(&limited),
+    ];
+    let outcomes = lab::run("cli-memlock", &jobs);
+    assert_ends(&outcomes[0], 0, &["`ulimit -l` is 3072 KiB: large messages will be copied"]);
+    assert_ends(&outcomes[1], 1, &["UD  ok", "RC  FAILED  this host:", "`ulimit -l`"]);
+    assert_ends(&outcomes[2], 1, &["UD  ok", "RC  FAILED", "host2: ", "`ulimit -l`"]);
 }
 
 #[test]

@@ -24,6 +24,8 @@ use message::{Event, LARGE, Request, SMALL};
 
 pub const PATHS: [&str; 2] = ["UD", "RC"];
 
+const PEER_TIMEOUT: &str = "FI_RSMLX_PEER_TIMEOUT";
+
 /// Long enough to type a password, or for a scheduler to start a step.
 const START: Duration = Duration::from_secs(60);
 
@@ -41,7 +43,7 @@ pub struct Options {
 }
 
 fn parse_timeout(text: &str) -> Result<Duration, String> {
-    let settings = Settings::read(|name| name.ends_with("PEER_TIMEOUT").then(|| text.into()));
+    let settings = Settings::read(|name| (name == PEER_TIMEOUT).then(|| text.into()));
     settings.map(|it| it.peer_timeout).map_err(|error| format!("use {}", error.allowed))
 }
 
@@ -99,7 +101,7 @@ pub fn attempt(host: &str, path: &str, core: &Core, options: &Options) -> Result
     let mut settings: Vec<_> = settings_in_force().collect();
     settings.extend([
         ("FI_RSMLX_TRANSPORTS".into(), path.into()),
-        ("FI_RSMLX_PEER_TIMEOUT".into(), timeout.as_secs_f64().to_string()),
+        (PEER_TIMEOUT.into(), timeout.as_secs_f64().to_string()),
         ("FI_RSMLX_CLOSE_TIMEOUT".into(), "1s".into()),
     ]);
     let mut request = Request { settings, libfabric: core.file.clone(), timeout, caller: None };
