@@ -90,8 +90,7 @@ pub struct Again;
 pub struct Limits {
     /// The best body length for a stream of frames; at most `MAX_FRAME - MAX_HEAD`.
     pub chunk: usize,
-    /// The same far from the end of a long stream. This may pass [`MAX_FRAME`], if the transport
-    /// carries such frames.
+    /// The same far from the end of a long stream. It may make frames longer than [`MAX_FRAME`].
     pub long_chunk: usize,
     /// Messages up to this length go without waiting for a matching receive.
     pub eager: usize,
@@ -175,7 +174,8 @@ pub trait Transport {
 
     fn limits(&self, peer: Peer) -> Limits;
 
-    /// Sends `head` and then `body` as one frame, of 1 to [`MAX_FRAME`] bytes.
+    /// Sends `head` and then `body` as one frame, of 1 to [`MAX_FRAME`] bytes, or with a body of
+    /// [`Limits::long_chunk`].
     fn send<H: IntoBytes + Immutable + ?Sized>(
         &mut self,
         to: Peer,

@@ -13,6 +13,7 @@ use transport::contract::Party;
 use transport::{MAX_FRAME, Notify, Transport};
 
 pub const RINGS: usize = 22;
+const LONGEST_FRAME: usize = 32_896;
 const STATE: usize = 48;
 const INBOX: usize = 3840;
 const FIRST_RING: usize = 299_264;
@@ -76,7 +77,7 @@ pub fn vandalise(script: &[u8]) -> u64 {
             },
         }
         let frames = &mut parties[side].record.frames;
-        assert!(frames.drain(..).all(|(_, frame)| frame.len() <= MAX_FRAME));
+        assert!(frames.drain(..).all(|(_, frame)| frame.len() <= LONGEST_FRAME));
     }
     parties.iter_mut().for_each(|party| party.transport.close(Instant::now()));
     // SAFETY: `words` is not used again.
