@@ -54,6 +54,9 @@ impl Query<'_> {
                 Some(Name::Socket(socket));
         }
         format = settle(format, either, source.or(destination));
+        if format == Format::Opaque {
+            format = for_a_service([source, destination]);
+        }
 
         let encode = |name| {
             let unfit =
@@ -67,6 +70,15 @@ impl Query<'_> {
 
 fn settle(format: Format, either: bool, first: Option<Name>) -> Format {
     if either && first.is_some_and(|name| Format::Ipv6.holds(name)) { Format::Ipv6 } else { format }
+}
+
+/// A client or server that leaves the format open gets socket addresses, as from other providers:
+/// such programs pass names around in buffers that are too short for a native one.
+fn for_a_service(ends: [Option<Name>; 2]) -> Format {
+    let ends = || ends.into_iter().flatten();
+    let has_service = ends().any(|name| matches!(name, Name::Socket(socket) if socket.port() != 0));
+    let suits = |format: &Format| has_service && ends().all(|name| format.holds(name));
+    [Format::Ipv4, Format::Ipv6].into_iter().find(suits).unwrap_or(Format::Opaque)
 }
 
 fn require_local(mut socket: SocketAddr) -> io::Result<()> {
@@ -187,10 +199,23 @@ mod tests {
             (Query { flags: FI_SOURCE, ..named(c"", c"7") }, "0.0.0.0:7"),
             (Query { flags: FI_SOURCE, ..named(c"127.0.0.1", c"") }, "127.0.0.1:0"),
             (Query { format: FI_SOCKADDR, ..named(c"::1", c"7") }, "[::]:0 [::1]:7"),
-            (named(c"fi_sockaddr_in6://[::1]:7?qos=3", c""), "0.0.0.0:0 [::1]:7"),
+            (named(c"fi_sockaddr_in6://[::1]:7?qos=3", c""), "[::]:0 [::1]:7"),
             (named(c"fi_sockaddr://127.0.0.1", c""), "0.0.0.0:0 127.0.0.1:0"),
         ] {
             assert_eq!(ends(query).as_deref(), Some(expected));
+        }
+    }
+
+    #[test]
+    fn an_open_format_becomes_a_sockaddr_only_with_a_service() {
+        for (query, expected) in [
+            (named(c"", c""), Format::Opaque),
+            (named(c"127.0.0.1", c""), Format::Opaque),
+            (named(c"127.0.0.1", c"7"), Format::Ipv4),
+            (Query { flags: FI_SOURCE, ..named(c"", c"7") }, Format::Ipv4),
+            (named(c"::1", c"7"), Format::Ipv6),
+        ] {
+            assert_eq!(query.resolve().unwrap().format, expected);
         }
     }
 
