@@ -44,7 +44,7 @@ qualify:
 	@ci/qualify "$${PEER:?name the other host, as in make qualify PEER=node02}"
 
 # All of CI.
-test: lint test-unit test-device test-integration
+test: test-tools lint test-unit test-device test-integration
 
 # That, and the tests that take minutes each.
 test-full: test test-long
@@ -54,11 +54,14 @@ lint:
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	$(CARGO) fmt --manifest-path fuzz/Cargo.toml --check
-	$(CARGO) clippy --manifest-path fuzz/Cargo.toml --target-dir target --all-targets -- -D warnings
+	$(CARGO) clippy --manifest-path fuzz/Cargo.toml --target-dir target --no-default-features --all-targets -- -D warnings
 	shellcheck --external-sources $(SCRIPTS)
 
+# Installing and link-time optimisation each leave a core idle, so they run side by side.
 test-tools:
-	@ci/setup apt impi intel-openmp mpich ompi mvapich libfabric-2.6 fabtests mpi4py lab
+	@ci/setup apt
+	$(CARGO) build --locked --release & \
+		ci/setup impi intel-openmp mpich ompi mvapich libfabric-2.6 fabtests mpi4py lab && wait $$!
 
 test-unit:
 	@ci/setup apt
@@ -67,12 +70,12 @@ test-unit:
 test-device:
 	@ci/setup apt lab
 	ci/lab-device-tests
-	ci/lab-verbs-tests
 
-test-integration: build test-tools
+test-integration: test-tools
 	$(INTEGRATION)
 
-test-long: build test-tools
+test-long: test-tools
+	ci/lab-verbs-tests
 	$(CARGO) test --locked --no-fail-fast --workspace --exclude fabtests-integration --exclude verbs_device --exclude verbs_backend -- --ignored
 	$(INTEGRATION) -- --ignored
 

@@ -52,6 +52,7 @@ fn assert_ends(outcome: &Outcome, status: i32, texts: &[&str]) {
 const PORTS: [&str; 2] = ["from rxe0:1 (RoCE v2 10.77.0.1", "to   rxe0:1 (RoCE v2 10.77.0.2"];
 
 #[test]
+#[ignore = "takes over a minute under emulation"]
 fn run_spans_two_hosts_and_doctor_and_ping_name_each_fault() {
     let limited = locking_at_most(64);
     let jobs = [

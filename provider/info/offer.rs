@@ -161,7 +161,6 @@ fn domain(hints: &Attributes, caps: u64) -> Result<fi_domain_attr, Mismatch> {
     let progress = unsafe { asked.__bindgen_anon_1.progress };
     one_of("resource_mgmt", asked.resource_mgmt, &[FI_RM_ENABLED, FI_RM_DISABLED])?;
     Ok(fi_domain_attr {
-        // Open MPI would put both of its endpoints into an open domain that we named unasked.
         // Given an open domain back, Open MPI would use the one that it opened for messages for RMA
         // too, under another `mr_mode`.
         domain: std::ptr::null_mut(),
