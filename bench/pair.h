@@ -18,6 +18,10 @@
 #include <sys/shm.h>
 
 #define SAMPLE_SECONDS 2e-3
+/* A shared last-level cache takes this long to settle on large buffers. Until then every stack, and
+ * memcpy too, runs at as little as half of its steady speed. */
+#define SETTLE_SECONDS 30e-3
+enum { LARGE = 64 << 10 };
 
 struct figure {
     const char *name;
@@ -117,7 +121,7 @@ static double sample(const struct figure *figure, size_t size, long repeats, boo
     double both[] = {rank == 0 ? lasted : 0, waited};
     MPI_Allreduce(MPI_IN_PLACE, both, 2, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
     double share = both[1] / both[0];
-    /* A much shorter one than intended is mostly start-up, and only corrects the next. */
+    /* A much shorter one than intended is mostly start-up. */
     if (print && rank == 0 && lasted > SAMPLE_SECONDS / 10)
         printf("sample %s %zu %.5g %.4g %.4g %.3f\n", figure->name, size, seconds, before, after,
                share);
@@ -139,39 +143,34 @@ static void start_pair(int *argc, char ***argv)
     share_lanes();
 }
 
-/* Runs the cases that the arguments name. Each pass goes through all of them, so that the samples
- * of one case are spread in time. */
+/* Warms a case up, and returns the repeats that make a sample of the intended length. */
+static long warm_up(const struct figure *figure, size_t size)
+{
+    long repeats = 1;
+    double left = size < LARGE ? SAMPLE_SECONDS : SETTLE_SECONDS;
+    for (int disturbed = 0; left > 0 && disturbed < 3;) {
+        double lasted = sample(figure, size, repeats, false);
+        if (lasted)
+            repeats = 1 + repeats * SAMPLE_SECONDS / lasted;
+        else
+            disturbed++;
+        left -= lasted;
+    }
+    return repeats;
+}
+
+/* Runs the cases that the arguments name. */
 static void run_cases(int argc, char **argv, const struct figure *figures, size_t known)
 {
-    int passes = atoi(argv[1]), count = argc - 2;
-    struct job {
-        const struct figure *figure;
-        size_t size;
-        long repeats;
-    } jobs[count];
-
-    for (struct job *job = jobs; job < jobs + count; job++) {
-        char *name = argv[2 + (job - jobs)];
-        *job = (struct job){figures, split_case(name), 1};
-        while (strcmp(job->figure->name, name))
-            REQUIRE(++job->figure < figures + known, "there is no figure named %s", name);
-        /* Finding the length of a sample is also the warm-up. */
-        for (int disturbed = 0; disturbed < 3;) {
-            double lasted = sample(job->figure, job->size, job->repeats, false);
-            if (lasted >= SAMPLE_SECONDS / 4)
-                break;
-            if (lasted)
-                job->repeats *= 4;
-            else
-                disturbed++;
-        }
+    for (char **name = argv + 2; name < argv + argc; name++) {
+        size_t size = split_case(*name);
+        const struct figure *figure = figures;
+        while (strcmp(figure->name, *name))
+            REQUIRE(++figure < figures + known, "there is no figure named %s", *name);
+        long repeats = warm_up(figure, size);
+        for (int pass = atoi(argv[1]); pass > 0; pass--)
+            sample(figure, size, repeats, true);
     }
-    for (int pass = 0; pass < passes; pass++)
-        for (struct job *job = jobs; job < jobs + count; job++) {
-            double lasted = sample(job->figure, job->size, job->repeats, true);
-            if (lasted)
-                job->repeats = 1 + job->repeats * SAMPLE_SECONDS / lasted;
-        }
 }
 
 static void finish_pair(void)

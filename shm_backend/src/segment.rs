@@ -23,17 +23,19 @@ use crate::sysv::{self, Mapping};
 const MAGIC: u64 = u64::from_le_bytes(*b"rsmlxshm");
 const VERSION: u64 = 1;
 
-pub const RINGS: usize = 22;
+/// What the inbox leaves room for: a tree or a butterfly over 1,024 ranks has as many partners.
+pub const RINGS: usize = 10;
 
 /// Each record costs its sender a wait for its stores, so long streams go in long ones.
 pub const LONG_CHUNK: usize = 32 << 10;
 
-/// Takes frames of every length, each behind an envelope that names its sender.
-pub type Inbox<'a> = Lane<'a, 4096, { LONG_CHUNK + MAX_HEAD + size_of::<Envelope>() }>;
+/// Takes frames of every length, each behind an envelope that names its sender. The longer a lap,
+/// the fewer lines a sender has to take back from the reader's own cache.
+pub type Inbox<'a> = Lane<'a, 6144, { LONG_CHUNK + MAX_HEAD + size_of::<Envelope>() }>;
 /// Takes short frames from the one sender that has claimed it.
 pub type Ring<'a> = Lane<'a, 128, { 1024 + MAX_HEAD }>;
 
-const INBOX_AT: usize = 4096 - CONTROL;
+const INBOX_AT: usize = 512 - CONTROL;
 const RINGS_AT: usize = INBOX_AT + Inbox::LEN;
 pub const LEN: usize = (RINGS_AT + RINGS * Ring::LEN).next_multiple_of(4096);
 const _: () = assert!(LEN <= 512 << 10 && size_of::<Header>() <= INBOX_AT);

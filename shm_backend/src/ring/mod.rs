@@ -51,7 +51,6 @@ pub enum Word {
 
 /// Where a ring lives: a segment, or loom's model of one.
 pub trait Memory: Copy {
-    /// A power of two.
     const LINES: u64;
     /// The longest record, for which there is slack.
     const LONGEST: usize;

@@ -12,11 +12,11 @@ use shm_backend::Shm;
 use transport::contract::Party;
 use transport::{MAX_FRAME, Notify, Transport};
 
-pub const RINGS: usize = 22;
+pub const RINGS: usize = 10;
 const LONGEST_FRAME: usize = 32_896;
 const STATE: usize = 48;
-const INBOX: usize = 3840;
-const FIRST_RING: usize = 299_264;
+const INBOX: usize = 256;
+const FIRST_RING: usize = 426_752;
 const RING: usize = 9_728;
 const _: () = assert!((FIRST_RING + RINGS * RING).next_multiple_of(4096) == Shm::SEGMENT_LEN);
 
@@ -40,7 +40,7 @@ pub fn vandalise(script: &[u8]) -> u64 {
         let (lane, lines) = match pick % 4 {
             0 => (FIRST_RING, 128),
             1 => (FIRST_RING + pick % RINGS * RING, 128),
-            _ => (INBOX, 4096),
+            _ => (INBOX, 6144),
         };
         let (side, address) = (usize::from(y % 2), parties[usize::from(z % 8 != 0)].address);
         let sender = (parties[side].who.endpoint, segment_id(&parties[side]));
