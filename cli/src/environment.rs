@@ -53,6 +53,10 @@ impl Environment {
             Kind::Intel => {
                 self.set("I_MPI_FABRICS", choose("ofi", "shm:ofi"));
                 self.unset(["I_MPI_OFI_PROVIDER"]);
+                if on_node == OnNode::Rsmlx {
+                    // Collectives use Intel's own shared memory even with the fabric set to `ofi`.
+                    self.set_default("I_MPI_COLL_INTRANODE", "pt2pt");
+                }
             }
             Kind::Mpich => {
                 self.set("MPIR_CVAR_CH4_NETMOD", "ofi");

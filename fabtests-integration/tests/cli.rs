@@ -33,6 +33,14 @@ fn run_puts_each_mpi_on_rsmlx_with_no_other_setting() {
 }
 
 #[test]
+fn run_puts_the_collectives_of_intel_mpi_on_rsmlx() {
+    let commands = r#"rsmlx run -- "$1/bin/mpirun" -bootstrap fork -iface lo -hosts 127.0.0.1 \
+        -n 4 "$1/bin/IMB-MPI1" -npmin 4 -imb_barrier 0 -sync 0 -iter 1000 -msglog 3:3 Allreduce"#;
+    let outcome = as_a_user(commands).arg(installed("impi")).run();
+    assert!(outcome.assert_passed().stats().sum("shm_sent") >= Some(4 * 1000), "{outcome}");
+}
+
+#[test]
 fn run_overrules_leftovers_that_would_bypass_rsmlx() {
     let commands = r#"
         export FI_PROVIDER=tcp I_MPI_OFI_PROVIDER=tcp I_MPI_FABRICS=shm OMPI_MCA_pml=ucx
