@@ -42,6 +42,12 @@ pub fn guard<R: Status>(body: impl FnOnce() -> R) -> R {
 #[cold]
 #[inline(never)]
 fn report(panic: Box<dyn Any + Send>) {
+    if panic.is::<transport::Overlap>() {
+        return log::error!(
+            "two threads are calling into a domain that the application opened with \
+             FI_THREAD_DOMAIN: it has to serialise its calls, or ask for FI_THREAD_SAFE"
+        );
+    }
     let text = panic.downcast_ref::<String>().map(String::as_str);
     let text = text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
     log::error!("a call failed on a bug in rsmlx ({text}); please report it");

@@ -27,7 +27,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 pub use address::{Address, Identity, random};
 pub use buffer::{Buffer, copy};
 pub use fault::Fault;
-pub use lock::{Guard, Lock, Threading};
+pub use lock::{Guard, Lock, Overlap, Threading};
 pub use mux::Mux;
 pub use scratch::Scratch;
 

@@ -22,6 +22,9 @@ impl Threading {
     }
 }
 
+/// What a [`Lock`] unwinds with if it notices that calls were not serialised as promised.
+pub struct Overlap;
+
 /// Holders never sleep, so waiters yield the CPU instead of parking. That makes unlocking a plain
 /// store, which need not wait for a message's stores to reach the peer as an exchange would.
 pub struct Lock<T> {
@@ -59,7 +62,9 @@ impl<T> Lock<T> {
 
     #[cold]
     fn wait(&self) -> Guard<'_, T> {
-        assert!(self.threading.shared, "two threads are in a domain that was opened for one");
+        if !self.threading.shared {
+            std::panic::resume_unwind(Box::new(Overlap));
+        }
         loop {
             for _ in 0..32 {
                 if let Some(guard) = self.try_lock() {
@@ -106,6 +111,15 @@ impl<T> Drop for Guard<'_, T> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn overlapping_use_of_a_serialised_lock_is_told_from_a_bug() {
+        // SAFETY: there is one thread.
+        let lock = Lock::new(unsafe { Threading::serialised() }, ());
+        let _held = lock.lock();
+        let again = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| drop(lock.lock())));
+        assert!(again.unwrap_err().is::<Overlap>());
+    }
 
     #[test]
     fn threads_lose_no_update() {
