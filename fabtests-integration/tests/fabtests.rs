@@ -40,7 +40,7 @@ fn pingpong_finds_its_peer_and_checks_its_data() {
 /// Runs every case in the lab: those with peers between the hosts, and the rest on host1.
 fn across_two_hosts(name: &str, with_peers_on: Option<&str>, alone_on: &str) -> Vec<Outcome> {
     let job = |case: &Case| {
-        let job = Job::fabtest(case.command).time_limit(600);
+        let job = Job::fabtest(case.command).time_limit(240);
         match if case.has_peers { with_peers_on } else { Some(alone_on) } {
             Some(transports) => job.env("FI_RSMLX_TRANSPORTS", transports),
             None => job,

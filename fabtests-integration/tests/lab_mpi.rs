@@ -6,7 +6,7 @@ const MPIS: [Mpi; 3] = [Mpi::Intel, Mpi::Mpich, Mpi::OpenMpi];
 const PROGRAMS: [&str; 5] = ["p2p", "matching", "collectives", "windows", "threads"];
 
 fn job(mpi: Mpi, program: &str) -> Job {
-    Job::mpi(mpi, 4, program).args(["--scale", "5"]).time_limit(600)
+    Job::mpi(mpi, 4, program).args(["--scale", "5"]).time_limit(150)
 }
 
 fn on_ud(job: Job) -> Job {
@@ -39,15 +39,15 @@ fn mebibyte_messages(mpi: Mpi) -> Job {
 #[test]
 fn mpi_runs_across_two_hosts_by_default_with_loss_and_past_a_dead_adapter() {
     let jobs = [
-        job(Mpi::Intel, "p2p"),
-        job(Mpi::Mpich, "windows"),
+        job(Mpi::Mpich, "p2p"),
+        job(Mpi::Intel, "windows"),
         lab::dead_adapter_first(),
         job(Mpi::OpenMpi, "matching"),
         lab::lose_packets(5),
         on_ud(mebibyte_messages(Mpi::Intel)),
         lab::packets_were_lost(),
     ];
-    let outcomes = lab::run_passing("mpi-short", &jobs.map(|job| job.time_limit(150)));
+    let outcomes = lab::run_passing("mpi-short", &jobs);
     assert_used_every_path(&outcomes[0]);
     assert_used_shm_and_the_network(&outcomes[1]);
     assert_used_shm_and_the_network(&outcomes[3]);
@@ -105,6 +105,6 @@ fn jobs_finish_cleanly_on_ud_with_5_percent_loss() {
 #[test]
 #[ignore = "a rank computes for 2 minutes under each MPI"]
 fn a_rank_that_computes_for_2_minutes_is_not_given_up_on_a_lossy_link() {
-    let jobs = MPIS.map(|mpi| job(mpi, "straggler").args(["--seconds", "120"]));
+    let jobs = MPIS.map(|mpi| job(mpi, "straggler").args(["--seconds", "120"]).time_limit(300));
     with_loss("mpi-straggler", jobs).iter().for_each(assert_used_ud_alone);
 }

@@ -195,6 +195,15 @@ impl Protocol {
         wire: &mut impl Wire,
         sink: Option<&mut impl Sink>,
     ) {
+        // A reply must not overtake the completion of what it answers: Intel MPI reuses a request
+        // as soon as it has the reply, and then mistakes the completion for another.
+        let sink = sink.and_then(|sink| {
+            while let Some(&Event::Done(token)) = self.events.front() {
+                self.events.pop_front();
+                sink.done(token);
+            }
+            self.events.is_empty().then_some(sink)
+        });
         let remote = &mut self.peers[peer.index()];
         let segments = remote.segments(data.len());
         let inbound = &mut remote.inbound;

@@ -43,6 +43,8 @@ pub struct App {
     pub awaited: BTreeMap<Token, (Peer, Option<u32>)>,
     /// Frames that were said to have been processed, for the world to check.
     pub processed: Vec<(usize, u32)>,
+    /// How many tokens were awaited when the latest frame came.
+    pub awaited_at_frame: usize,
     /// The next number from each place.
     received: BTreeMap<usize, u32>,
     /// Places whose session has ended, so that frames may be missing before the next one.
@@ -112,6 +114,7 @@ impl Sink for App {
         let may_skip = self.interrupted.remove(&from);
         assert!(number == *next || (may_skip && number > *next), "got {number}, wanted {next}");
         *next = number + 1;
+        self.awaited_at_frame = self.awaited.len();
     }
 
     fn done(&mut self, token: Token) {

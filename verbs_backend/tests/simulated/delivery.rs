@@ -56,6 +56,22 @@ fn a_small_frame_is_one_packet_and_acknowledgements_are_shared() {
 }
 
 #[test]
+fn a_frame_is_known_to_have_arrived_before_the_reply_to_it_comes() {
+    let mut world = World::new(0, [Setup::UD; 2]);
+    for _ in 0..3 {
+        // Without its own acknowledgement, the news of a frame travels in the reply.
+        world.fates.insert(world.datagrams + 1, Fate::Lost);
+        world.send(0, 1, Stream { notify: Notify::Arrived, ..Stream::of(1, 32) });
+        world.run_for(MS);
+        assert_eq!(world.nodes[0].app.awaited.len(), 1);
+        world.send(1, 0, Stream::of(1, 32));
+        world.settle(SECOND);
+        world.assert_complete();
+        assert_eq!(world.nodes[0].app.awaited_at_frame, 0);
+    }
+}
+
+#[test]
 fn a_chunk_and_the_longest_head_fit_one_packet() {
     let mut world = World::new(0, [Setup::UD, Setup { mtu: 1024, ..Setup::UD }]);
     let peer = world.connect(0, 1).unwrap();
