@@ -29,15 +29,11 @@ pub const FI_ADDR_UNSPEC: fi_addr_t = u64::MAX;
 pub const FI_ADDR_NOTAVAIL: fi_addr_t = u64::MAX;
 pub const FI_KEY_NOTAVAIL: u64 = u64::MAX;
 pub const FI_SHARED_CONTEXT: usize = usize::MAX;
-pub const FI_AV_AUTH_KEY: usize = usize::MAX;
 pub const FI_MR_UNSPEC: c_int = 0;
 pub const FI_MR_BASIC: c_int = 1 << 0;
 pub const FI_MR_SCALABLE: c_int = 1 << 1;
 pub const FI_ORDER_NONE: u64 = 0;
 pub const FI_ORDER_STRICT: u64 = 0x1ff;
-pub const FI_ORDER_DATA: u64 = 1 << 16;
-pub const FI_LOCAL_MR: u64 = 1 << 55;
-pub const FI_REG_MR: u64 = 1 << 59;
 
 /// An address format added after 2.1: IPv4 or IPv6, as the provider likes.
 pub const FI_SOCKADDR_IP: u32 = FI_ADDR_UCX + 1;
