@@ -16,7 +16,7 @@ use verbs_device::{
 };
 use zerocopy::IntoBytes;
 
-use super::rdma::{CHUNKS, Copies, Rdma};
+use super::rdma::{COPY_WORK, Copies, Rdma};
 use super::{SETTLE, Tag, stage};
 use crate::packet::{Header, LinkEnd};
 use crate::protocol::{Full, LinkId, Protocol};
@@ -39,6 +39,7 @@ pub(super) enum Held {
     Nothing,
     Buffer(u16),
     Chunk { _pinned: Registration },
+    Witness,
 }
 
 // Fields drop in order.
@@ -105,7 +106,11 @@ impl Link {
 impl Rc {
     /// How many completions `slots` queue pairs can have waiting.
     pub fn completions(slots: usize) -> u32 {
-        if slots == 0 { 0 } else { RECEIVES + BUSY_WORK + slots as u32 * (SIGNAL_EVERY + CHUNKS) }
+        if slots == 0 {
+            0
+        } else {
+            RECEIVES + BUSY_WORK + slots as u32 * (SIGNAL_EVERY + COPY_WORK)
+        }
     }
 
     /// As many of the `wanted` slots as the adapter bears, if UD needs `taken` completions.
@@ -115,7 +120,7 @@ impl Rc {
             return 0;
         }
         let room = limits.cq_entries.saturating_sub(taken + RECEIVES + BUSY_WORK);
-        let most = (room / (SIGNAL_EVERY + CHUNKS)).min(limits.queue_pairs.saturating_sub(1));
+        let most = (room / (SIGNAL_EVERY + COPY_WORK)).min(limits.queue_pairs.saturating_sub(1));
         wanted.min(most.min(LinkId::MAX.into()) as usize)
     }
 
@@ -251,7 +256,7 @@ impl Rc {
     #[inline(always)]
     pub fn send(&mut self, index: LinkId, header: &Header, body: &[u8]) -> Result<(), Full> {
         let link = &mut self.links[index.into()];
-        if link.outstanding >= DEPTH - CHUNKS || self.outstanding >= self.most_outstanding {
+        if link.outstanding >= DEPTH - COPY_WORK || self.outstanding >= self.most_outstanding {
             return Err(Full::Rc);
         }
         let mut spans = [Span::unregistered(header.as_bytes()), Span::unregistered(body)];
@@ -292,6 +297,10 @@ impl Rc {
             chunk @ Held::Chunk { .. } => {
                 drop(chunk);
                 link.copies.chunk_done();
+                self.pump(tag.index, protocol);
+            }
+            Held::Witness => {
+                link.copies.work_done();
                 self.pump(tag.index, protocol);
             }
         }

@@ -2,6 +2,10 @@
 //!
 //! A copy moves in chunks, and each is registered while those before it are on the wire. A link's
 //! work completes in order, so a finished chunk always belongs to the oldest copy.
+//!
+//! Under loss, Soft-RoCE can give up a read half done, report it as a success, and only then fail
+//! the queue pair (`check_ack` in Linux's `rxe_comp.c`). So an empty write follows each read as its
+//! witness, and the read counts only if that succeeds too.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -14,8 +18,10 @@ use super::rc::{Held, Rc};
 use crate::protocol::{LinkId, Protocol};
 
 const CHUNK: u32 = 512 << 10;
-/// The most chunks under way on one link. Its send queue keeps room for them.
-pub const CHUNKS: u32 = 4;
+/// The most chunks under way on one link.
+const CHUNKS: u32 = 4;
+/// The room that its send queue keeps for them and for witnesses, one of which outlives its chunk.
+pub const COPY_WORK: u32 = 2 * CHUNKS + 1;
 /// A link that finishes no chunk in this time is fighting loss, which UD does better.
 const PATIENCE: Duration = Duration::from_secs(1);
 
@@ -25,7 +31,8 @@ struct Transfer {
     /// What has not been posted, and where it is at the peer.
     rest: Buffer,
     remote: Remote,
-    chunks: u32,
+    /// Its chunks and its witness that are under way.
+    posted: u32,
     /// All of it could be registered.
     whole: bool,
 }
@@ -52,7 +59,11 @@ impl Copies {
 
     pub fn chunk_done(&mut self) {
         self.chunks -= 1;
-        self.queue[0].chunks -= 1;
+        self.work_done();
+    }
+
+    pub fn work_done(&mut self) {
+        self.queue[0].posted -= 1;
         self.waiting = None;
     }
 
@@ -123,7 +134,7 @@ impl Rc {
     /// Queues a copy, whose outcome goes to [`Protocol::copied`]. Pump afterwards.
     pub fn copy(&mut self, index: LinkId, access: Access, local: Buffer, at: Window, token: Token) {
         let remote = Remote { address: at.address, rkey: at.key as u32 };
-        let transfer = Transfer { token, access, rest: local, remote, chunks: 0, whole: true };
+        let transfer = Transfer { token, access, rest: local, remote, posted: 0, whole: true };
         self.links[index.into()].copies.queue.push_back(transfer);
         self.watchful = true;
         match access {
@@ -137,7 +148,7 @@ impl Rc {
         let link = &mut self.links[index.into()];
         loop {
             let copies = &mut link.copies;
-            while let Some(over) = copies.queue.pop_front_if(|t| t.rest.is_empty() && t.chunks == 0)
+            while let Some(over) = copies.queue.pop_front_if(|t| t.rest.is_empty() && t.posted == 0)
             {
                 protocol.copied(over.token, over.whole);
             }
@@ -159,9 +170,10 @@ impl Rc {
             };
             transfer.rest = transfer.rest.part(chunk.len(), usize::MAX);
             transfer.remote.address = remote.address.wrapping_add(chunk.len() as u64);
-            transfer.chunks += 1;
+            let witnessed = access == Access::Read && transfer.rest.is_empty();
+            transfer.posted += 1 + u32::from(witnessed);
             copies.chunks += 1;
-            self.outstanding += 1;
+            self.outstanding += 1 + u32::from(witnessed);
             let spans = [_pinned.span(0, chunk.len() as u32)];
             let work = link.work(index, &spans, Held::Chunk { _pinned });
             // SAFETY: the buffer is lent to us until the copy is reported or the link is stopped.
@@ -172,6 +184,11 @@ impl Rc {
                 }
             };
             link.broken |= outcome.is_err();
+            if witnessed {
+                let work = link.work(index, &[], Held::Witness);
+                // SAFETY: it names no memory, and an empty write has no key or range to check.
+                link.broken |= unsafe { link.qp.write(remote, work) }.is_err();
+            }
         }
     }
 }
