@@ -62,7 +62,7 @@ impl Shm {
         link.sent = link.sent.wrapping_add(1);
         link.unanswered = link.unanswered.saturating_add(1);
         if link.unanswered > BURST {
-            segment.ring(*ring).prefetch(end + WRITE_AHEAD, Intent::Write);
+            segment.ring(*ring).prefetch(end.wrapping_add(WRITE_AHEAD), Intent::Write);
         }
         segment.header().wake();
         Some((*ring, end))

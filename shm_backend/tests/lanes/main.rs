@@ -136,3 +136,13 @@ fn garbage_in_a_segment_causes_no_panic_and_no_hang() {
     let malformed: u64 = (0..300).map(|seed| vandal::vandalise(&Dice(seed).bytes(2400))).sum();
     assert!(malformed > 100, "the garbage was never read: {malformed}");
 }
+
+#[test]
+fn a_ring_whose_head_is_forged_to_wrap_causes_no_panic() {
+    for below_the_wrap in 0..24 {
+        let (forge_head, send_16) =
+            ([15, 0, 255, 6, below_the_wrap, 0, 0, 0], [0, 16, 0, 255, 0, 0, 0, 0]);
+        let script = [forge_head, send_16, send_16, send_16];
+        assert_eq!(vandal::vandalise(script.as_flattened()), 0);
+    }
+}
