@@ -44,10 +44,10 @@ qualify:
 	@ci/qualify "$${PEER:?name the other host, as in make qualify PEER=node02}"
 
 # All of CI.
-test: test-tools lint test-unit test-device test-integration
+test: test-tools lint test-unit test-integration
 
 # That, and the tests that take minutes each.
-test-full: test test-long
+test-full: test test-device test-long
 
 lint:
 	@ci/setup apt
@@ -61,7 +61,7 @@ lint:
 test-tools:
 	@ci/setup apt
 	$(CARGO) build --locked --release & \
-		ci/setup impi intel-openmp mpich ompi mvapich libfabric-2.6 fabtests mpi4py lab && wait $$!
+		ci/setup impi intel-openmp mpich ompi mvapich libfabric-2.6 fabtests lab && wait $$!
 
 test-unit:
 	@ci/setup apt
@@ -70,12 +70,12 @@ test-unit:
 test-device:
 	@ci/setup apt lab
 	ci/lab-device-tests
+	ci/lab-verbs-tests
 
 test-integration: test-tools
 	$(INTEGRATION)
 
 test-long: test-tools
-	ci/lab-verbs-tests
 	$(CARGO) test --locked --no-fail-fast --workspace --exclude fabtests-integration --exclude verbs_device --exclude verbs_backend -- --ignored
 	$(INTEGRATION) -- --ignored
 

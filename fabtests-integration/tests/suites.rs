@@ -17,12 +17,13 @@ fn mpi4py(ranks: u32) {
 }
 
 #[test]
+#[ignore = "takes a minute"]
 fn mpi4py_passes_on_2_ranks() {
     mpi4py(2);
 }
 
 #[test]
-#[ignore = "repeats the 2-rank run, and is slow with fewer than 3 cores"]
+#[ignore = "takes over a minute with fewer than 3 cores"]
 fn mpi4py_passes_on_3_ranks() {
     mpi4py(3);
 }
