@@ -195,8 +195,8 @@ impl Protocol {
         wire: &mut impl Wire,
         sink: Option<&mut impl Sink>,
     ) {
-        // A reply must not overtake the completion of what it answers: Intel MPI reuses a request
-        // as soon as it has the reply, and then mistakes the completion for another.
+        // A reply must not overtake the completion of what it answers: if it does, Intel MPI
+        // hangs in `MPI_Win_free` on a dynamic window.
         let sink = sink.and_then(|sink| {
             while let Some(&Event::Done(token)) = self.events.front() {
                 self.events.pop_front();
