@@ -1,13 +1,14 @@
 //! Completion queues. Reading one is what drives the endpoints that are bound to it.
 
 use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use engine::{Completion, CompletionQueue, Failure, Nothing};
+use engine::{Completion, CompletionQueue, Entry, Failure, Nothing, Outlet};
 use libfabric_sys::*;
 
 use crate::domain::Domain;
@@ -43,16 +44,16 @@ static OPS: fi_ops_cq = ops!(fi_ops_cq {
     strerror: errno::strerror,
 });
 
-const _: () = {
-    use std::mem::offset_of;
-    type Entry = fi_cq_tagged_entry;
-    assert!(offset_of!(Completion, flags) == offset_of!(Entry, flags));
-    assert!(offset_of!(Completion, len) == offset_of!(Entry, len));
-    assert!(offset_of!(Completion, buffer) == offset_of!(Entry, buf));
-    assert!(offset_of!(Completion, data) == offset_of!(Entry, data));
-    assert!(offset_of!(Completion, tag) == offset_of!(Entry, tag));
-    assert!(engine::NO_SOURCE == FI_ADDR_NOTAVAIL);
-};
+macro_rules! same_places {
+    ($($ours:ident = $theirs:ident),*) => {$(const _: () = {
+        let theirs = std::mem::offset_of!(fi_cq_tagged_entry, $theirs);
+        assert!(std::mem::offset_of!(Completion, $ours) == theirs);
+        assert!(std::mem::offset_of!(Entry, $ours) == theirs);
+    };)*};
+}
+same_places!(flags = flags, len = len, buffer = buf, data = data, tag = tag);
+const _: () = assert!(size_of::<Entry>() == size_of::<fi_cq_tagged_entry>());
+const _: () = assert!(engine::NO_SOURCE == FI_ADDR_NOTAVAIL);
 
 pub unsafe extern "C" fn open(
     domain: *mut fid_domain,
@@ -91,7 +92,37 @@ impl Queue {
         if buffer.is_null() && count != 0 {
             return -FI_EINVAL as isize;
         }
-        let moved = self.workers.progress() | self.domain.triggers.fire();
+        let slots = buffer.cast::<MaybeUninit<Entry>>();
+        let direct = self.stride == size_of::<Entry>() && sources.is_null() && slots.is_aligned();
+        let slots = match direct && count != 0 {
+            // SAFETY: the caller's promise, and these are entries of that format.
+            true => unsafe { std::slice::from_raw_parts_mut(slots, count) },
+            false => &mut [],
+        };
+        let mut outlet = Outlet::new(&self.entries, slots);
+        let moved = self.workers.progress_into(&mut outlet) | self.domain.triggers.fire();
+        if outlet.filled() != 0 {
+            self.workers.pace(true);
+            return outlet.filled() as isize;
+        }
+        if self.entries.is_empty() && self.workers.are_ours() {
+            self.workers.pace(moved);
+            return -FI_EAGAIN as isize;
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.take(buffer, count, sources, moved) }
+    }
+
+    /// # Safety
+    /// As for [`read`](Self::read).
+    #[inline(never)]
+    unsafe fn take(
+        &self,
+        buffer: *mut c_void,
+        count: usize,
+        sources: *mut fi_addr_t,
+        moved: bool,
+    ) -> isize {
         // SAFETY: the caller's promise, and each format is a prefix of `Completion`.
         let read = self.entries.read(count, |position, completion| unsafe {
             let from = std::ptr::from_ref(completion).cast::<u8>();

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
-use engine::{Config, Receives, Regions};
+use engine::{Config, Outlet, Receives, Regions};
 use libfabric_sys::{FI_ENODEV, FI_ENOSPC};
 use settings::Settings;
 use shm_backend::Shm;
@@ -100,6 +100,13 @@ impl Worker {
         self.is_ours() && self.context.try_lock().is_some_and(|mut context| context.progress())
     }
 
+    #[inline(always)]
+    fn progress_into(&self, outlet: &mut Outlet) -> bool {
+        let context = self.is_ours().then(|| self.context.try_lock());
+        let Some(Some(mut context)) = context else { return false };
+        context.progress_into(outlet)
+    }
+
     /// Has `bell` rung when there is work, and returns the longest safe sleep.
     pub fn arm(&self, bell: &Arc<Bell>) -> Duration {
         if !self.is_ours() {
@@ -161,6 +168,16 @@ impl Workers {
     pub fn progress(&self) -> bool {
         let list = self.list.try_lock();
         list.is_some_and(|list| list.iter().fold(false, |moved, worker| moved | worker.progress()))
+    }
+
+    /// [`progress`](Self::progress) for a read of a completion queue.
+    #[inline(always)]
+    pub fn progress_into(&self, outlet: &mut Outlet) -> bool {
+        let Some(list) = self.list.try_lock() else { return false };
+        match &list[..] {
+            [only] => only.progress_into(outlet),
+            all => all.iter().fold(false, |moved, worker| moved | worker.progress()),
+        }
     }
 
     /// Ends a poll. If it was not `fruitful`, this may give the CPU to a thread that needs it.

@@ -3,11 +3,11 @@
 //! Nothing here can send, because the transport is in the middle of a poll: answers go into the
 //! peer's queues. Unexpected data always moves to the heap, so that the transport can drain.
 
-use transport::{Address, Buffer, Fault, Identity, Peer, Sink, Token, Transport};
+use transport::{Address, Buffer, Fault, Identity, Peer, Transport};
 
 use crate::completion::wake;
-use crate::context::{Core, Waiter};
-use crate::express::{Express, Plain};
+use crate::context::Core;
+use crate::express::{Express, Landing, Plain};
 use crate::link::Answer;
 use crate::receives::{Fate, Offered, Payload, Summary};
 use crate::room::Container;
@@ -30,70 +30,9 @@ pub(crate) enum Arriving {
     Unmatched(Box<(Envelope, Offered)>),
 }
 
-impl Sink for Core {
-    fn met(&mut self, peer: Peer, who: Identity) {
-        self.links.introduce(peer, who);
-        self.routes.welcome(who);
-    }
-
-    #[inline(always)]
-    fn frame(&mut self, from: Peer, frame: &[u8]) {
-        if !self.take_express(from, frame) {
-            self.on_frame(from, frame);
-        }
-    }
-
-    #[inline(always)]
-    fn has_answers(&self) -> bool {
-        self.links.any_ready()
-    }
-
-    #[inline]
-    fn done(&mut self, token: Token) {
-        match token.into() {
-            Waiter::Receipt(id) => {
-                if let Some(receipt) = self.receipts.remove(id) {
-                    self.reporter.transmitted(receipt.context, receipt.flags);
-                }
-            }
-            Waiter::Outgoing(id) => self.finish_outgoing(id, Ok(())),
-            Waiter::Incoming(id) => self.on_copied(id, true),
-        }
-    }
-
-    fn refused(&mut self, token: Token) {
-        if let Waiter::Incoming(id) = token.into() {
-            self.on_copied(id, false);
-        }
-    }
-
-    fn lost(&mut self, peer: Peer, cause: Fault) {
-        self.on_lost(peer, cause);
-    }
-}
-
 impl Core {
-    /// Completes the first receive of the express lane, if `frame` is a whole message for it.
-    #[inline(always)]
-    fn take_express(&mut self, from: Peer, frame: &[u8]) -> bool {
-        let Some((envelope, body)) = Frame::decode_tagged(frame) else { return false };
-        let summary = Summary::new(self.links[from].who.endpoint, envelope, body.len());
-        let mut receives = self.receives.lock();
-        let Some(&Plain { buffer, context, flags, .. }) =
-            receives.express.take(summary.label, body.len())
-        else {
-            return false;
-        };
-        drop(receives);
-        buffer.part(0, body.len()).fill(body);
-        // Spelling the flags out lets the compiler drop the cases that they rule out.
-        let flags = Flags::TAGGED | Flags::RECEIVE | flags & Flags::COMPLETION;
-        self.reporter.received(self.describe(context, flags, &summary), flags);
-        true
-    }
-
     #[inline(never)]
-    fn on_frame(&mut self, from: Peer, bytes: &[u8]) {
+    pub fn on_frame(&mut self, from: Peer, bytes: &[u8]) {
         if Frame::decode(bytes).and_then(|(frame, body)| self.dispatch(from, frame, body)).is_none()
         {
             if self.stats.malformed == 0 {
@@ -238,7 +177,7 @@ impl Core {
     }
 
     #[inline(always)]
-    fn describe(&self, context: usize, flags: Flags, summary: &Summary) -> Completion {
+    pub fn describe(&self, context: usize, flags: Flags, summary: &Summary) -> Completion {
         let has_data = if summary.data.is_some() { Flags::DATA } else { Flags::empty() };
         Completion {
             len: summary.len,
@@ -348,7 +287,8 @@ impl<T: Transport> Context<T> {
             if source == ANY_SOURCE { Some(0) } else { self.core.known_endpoint(source) };
         let Some(endpoint) = endpoint.filter(|_| Express::suits(flags)) else { return false };
         let pattern = Pattern { source: endpoint, tag, ignore };
-        self.core.receives.lock().post_plain(Plain { pattern, buffer, context, flags, source })
+        let landing = Landing { buffer, context, flags };
+        self.core.receives.lock().post_plain(Plain { pattern, landing, source })
     }
 
     fn post(&mut self, pattern: Pattern, mut receive: Receive) -> Result<(), Error> {

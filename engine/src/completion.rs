@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
 use transport::{Lock, Threading};
@@ -42,7 +44,11 @@ pub struct Failure {
 }
 
 /// Grows as needed, so it never overflows. Errors keep their place among the other entries.
-pub struct CompletionQueue(Lock<Entries>);
+pub struct CompletionQueue {
+    entries: Lock<Entries>,
+    /// Whether there is any entry. It changes under the lock, and spares an idle reader that.
+    occupied: AtomicBool,
+}
 
 #[derive(Default)]
 struct Entries {
@@ -61,28 +67,36 @@ pub enum Nothing {
 impl CompletionQueue {
     pub fn new(threading: Threading) -> Self {
         let all = VecDeque::with_capacity(128);
-        Self(Lock::new(threading, Entries { all, ..Entries::default() }))
+        let entries = Lock::new(threading, Entries { all, ..Entries::default() });
+        Self { entries, occupied: false.into() }
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        !self.occupied.load(Relaxed)
     }
 
     #[inline(always)]
     pub fn push(&self, completion: Completion) {
-        let mut entries = self.0.lock();
+        let mut entries = self.entries.lock();
         entries.all.push_back(completion);
         entries.all.grow_early();
+        self.occupied.store(true, Relaxed);
         wake(&mut entries.sleeper);
     }
 
     pub fn fail(&self, failure: Failure) {
-        let mut entries = self.0.lock();
+        let mut entries = self.entries.lock();
         entries.all.push_back(Completion::new(0, Flags::FAILED));
         entries.failures.push_back(failure);
         entries.all.grow_early();
         entries.failures.grow_early();
+        self.occupied.store(true, Relaxed);
         wake(&mut entries.sleeper);
     }
 
     pub(crate) fn fit_a_poll(&self) -> Result<(), Error> {
-        let mut entries = self.0.lock();
+        let mut entries = self.entries.lock();
         entries.all.fit_a_poll()?;
         entries.failures.fit_a_poll()
     }
@@ -94,11 +108,14 @@ impl CompletionQueue {
         count: usize,
         mut each: impl FnMut(usize, &Completion),
     ) -> Result<usize, Nothing> {
-        let mut entries = self.0.lock();
+        let mut entries = self.entries.lock();
         let mut taken = 0;
         loop {
             let nothing = match entries.all.front() {
-                None => Nothing::Empty,
+                None => {
+                    self.occupied.store(false, Relaxed);
+                    Nothing::Empty
+                }
                 Some(next) if next.flags == Flags::FAILED => Nothing::FailureIsNext,
                 Some(_) if taken == count => return Ok(taken),
                 Some(next) => {
@@ -114,14 +131,15 @@ impl CompletionQueue {
 
     /// Takes the next entry if it is an error.
     pub fn read_failure(&self) -> Option<Failure> {
-        let mut entries = self.0.lock();
+        let mut entries = self.entries.lock();
         entries.all.pop_front_if(|next| next.flags == Flags::FAILED)?;
+        self.occupied.store(!entries.all.is_empty(), Relaxed);
         entries.failures.pop_front()
     }
 
     /// Asks for `waker` to be woken by the next entry. False if there is one already.
     pub fn arm(&self, waker: &Waker) -> bool {
-        let mut entries = self.0.lock();
+        let mut entries = self.entries.lock();
         entries.sleeper = Some(waker.clone());
         entries.all.is_empty()
     }
@@ -230,6 +248,15 @@ impl Reporter {
         if let Some(counter) = self.counter(completion.flags) {
             counter.count(true);
         }
+    }
+
+    /// If the next entry of `queue`, and nothing else, would report a receive: the flags that the
+    /// receive needs for that.
+    #[inline(always)]
+    pub(crate) fn bypass(&mut self, queue: &CompletionQueue) -> Option<Flags> {
+        let ours = self.receive.queue.as_deref().is_some_and(|ours| std::ptr::eq(ours, queue));
+        (ours && queue.is_empty() && self.counter(Flags::RECEIVE).is_none())
+            .then_some(if self.receive.selective { Flags::COMPLETION } else { Flags::empty() })
     }
 
     /// Writes an entry that stands for no transfer, and so is not counted.

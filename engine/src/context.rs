@@ -9,6 +9,7 @@ use transport::{Address, Identity, Lock, Peer, Threading, Token, Transport, Wind
 
 use crate::collective::Collectives;
 use crate::incoming::Incoming;
+use crate::intake::{Intake, Outlet};
 use crate::link::Links;
 use crate::outgoing::Outgoing;
 use crate::room::Shortage;
@@ -183,12 +184,18 @@ impl<T: Transport> Context<T> {
     }
 
     /// Takes in what has arrived and sends what can go. True if anything moved.
-    #[inline(always)]
+    #[inline(never)]
     pub fn progress(&mut self) -> bool {
+        self.progress_into(&mut Outlet::default())
+    }
+
+    /// [`progress`](Self::progress) for a read of a completion queue.
+    #[inline(always)]
+    pub fn progress_into(&mut self, outlet: &mut Outlet) -> bool {
         if self.require_room().is_err() {
             return self.pump();
         }
-        let mut moved = self.transport.poll(&mut self.core);
+        let mut moved = self.transport.poll(&mut Intake { core: &mut self.core, outlet });
         if self.core.links.any_ready() {
             moved |= self.pump();
         }

@@ -14,11 +14,24 @@ const CAPACITY: usize = 128;
 #[derive(Clone, Copy)]
 pub(crate) struct Plain {
     pub pattern: Pattern,
+    pub landing: Landing,
+    /// An index of the address vector, or [`ANY_SOURCE`].
+    pub source: u64,
+}
+
+/// What is left of one once it has matched.
+#[derive(Clone, Copy)]
+pub(crate) struct Landing {
     pub buffer: Buffer,
     pub context: usize,
     pub flags: Flags,
-    /// An index of the address vector, or [`ANY_SOURCE`].
-    pub source: u64,
+}
+
+impl Landing {
+    #[inline(always)]
+    pub fn fits(&self, len: usize, needed: Flags) -> bool {
+        len <= self.buffer.len() && self.flags.contains(needed)
+    }
 }
 
 pub(crate) struct Express {
@@ -32,9 +45,7 @@ impl Default for Express {
     fn default() -> Self {
         let vacant = Plain {
             pattern: Pattern { source: 0, tag: 0, ignore: 0 },
-            buffer: Buffer::EMPTY,
-            context: 0,
-            flags: Flags::empty(),
+            landing: Landing { buffer: Buffer::EMPTY, context: 0, flags: Flags::empty() },
             source: ANY_SOURCE,
         };
         Self { head: 0, tail: 0, slots: [vacant; CAPACITY] }
@@ -60,15 +71,20 @@ impl Express {
         has_room
     }
 
-    /// The oldest receive, if it takes this message whole.
+    /// The oldest receive, if it takes this message whole and has the `needed` flags.
     #[inline(always)]
-    pub fn take(&mut self, label: Label, len: usize) -> Option<&Plain> {
+    pub fn take(&mut self, label: Label, len: usize, needed: Flags) -> Option<&Plain> {
         let first = &self.slots[self.head % CAPACITY];
-        if self.head == self.tail || !first.pattern.accepts(label) || len > first.buffer.len() {
+        if self.is_empty() || !first.pattern.accepts(label) || !first.landing.fits(len, needed) {
             return None;
         }
         self.head += 1;
         Some(first)
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.head == self.tail
     }
 
     pub fn pop(&mut self) -> Option<Plain> {

@@ -14,6 +14,7 @@ mod error;
 mod express;
 mod flags;
 mod incoming;
+mod intake;
 mod link;
 mod matching;
 mod memory;
@@ -36,6 +37,7 @@ pub use completion::{
 pub use context::{Config, Context};
 pub use error::Error;
 pub use flags::Flags;
+pub use intake::{Entry, Outlet};
 pub use matching::Pattern;
 pub use memory::{Buffers, total_len};
 pub use outgoing::{Action, Atomic, Request};

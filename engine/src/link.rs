@@ -102,6 +102,11 @@ impl Links {
         self[peer].who = who;
     }
 
+    #[inline(always)]
+    pub fn get(&self, peer: Peer) -> Option<&Link> {
+        self.all.get(peer.index())
+    }
+
     /// Frees the handle for another peer, and returns what was kept for this one.
     pub fn retire(&mut self, peer: Peer) -> Option<Link> {
         let link = self.all.get_mut(peer.index())?;

@@ -58,7 +58,7 @@ impl Buffers {
     #[inline(always)]
     pub(crate) fn place(&self, offset: usize, bytes: &[u8]) {
         match self {
-            Self::One(one) => _ = one.part(offset, usize::MAX).fill(bytes),
+            Self::One(one) => _ = one.part(offset, usize::MAX).fill_from_frame(bytes),
             Self::Many(many) => scatter(many, offset, bytes),
         }
     }
@@ -71,7 +71,7 @@ pub fn total_len(buffers: &[Buffer]) -> usize {
 #[inline(never)]
 fn scatter(buffers: &[Buffer], mut offset: usize, mut bytes: &[u8]) {
     for buffer in buffers {
-        bytes = &bytes[buffer.part(offset, usize::MAX).fill(bytes)..];
+        bytes = &bytes[buffer.part(offset, usize::MAX).fill_from_frame(bytes)..];
         offset = offset.saturating_sub(buffer.len());
     }
 }
@@ -150,7 +150,7 @@ impl Admitted {
     pub fn place(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
         self.visit(|start, buffer| {
             let rest = bytes.get(start.saturating_sub(offset)..).unwrap_or_default();
-            buffer.part(offset.saturating_sub(start), usize::MAX).fill(rest);
+            buffer.part(offset.saturating_sub(start), usize::MAX).fill_from_frame(rest);
         })
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use transport::Peer;
 
-use crate::express::{Express, Plain};
+use crate::express::{Express, Landing, Plain};
 use crate::flags::Space;
 use crate::matching::{Key, Label, Pattern, Posted, Unexpected};
 use crate::room::{Container, require_reserve};
@@ -53,6 +53,13 @@ impl Receive {
         self.buffers = Buffers::One(self.buffers.run(0, usize::MAX).part(len, usize::MAX));
         let share = Some(self.share.get_or_insert_default().clone());
         Some(Self { buffers: part, share, ..*self })
+    }
+}
+
+impl From<Plain> for Receive {
+    #[inline(always)]
+    fn from(Plain { landing: Landing { buffer, context, flags }, source, .. }: Plain) -> Self {
+        Self::new(Buffers::One(buffer), source, flags, context)
     }
 }
 
@@ -190,16 +197,46 @@ impl Receives {
             && self.express.push(receive)
     }
 
+    /// As [`Express::take`], for the oldest receive that accepts a tagged message.
+    #[inline(never)]
+    pub(crate) fn take_plain(
+        &mut self,
+        label: Label,
+        len: usize,
+        needed: Flags,
+    ) -> Option<Landing> {
+        let posted = self.posted_in(Space::Tagged);
+        let key = posted.find(label)?;
+        let Receive { buffers: Buffers::One(buffer), context, flags, .. } = *posted.get_mut(key)
+        else {
+            return None;
+        };
+        let landing = Landing { buffer, context, flags };
+        (Express::suits(flags) && landing.fits(len, needed)).then(|| {
+            // It owns nothing, which the compiler cannot know.
+            std::mem::forget(posted.remove(key));
+            landing
+        })
+    }
+
     /// The posted receives of each space, with those of the express lane among them.
+    #[inline(always)]
     fn posted(&mut self) -> &mut [Posted<Receive>; 3] {
-        while let Some(Plain { pattern, buffer, context, flags, source }) = self.express.pop() {
-            let receive = Receive::new(Buffers::One(buffer), source, flags, context);
-            self.posted[Space::Tagged as usize].push(pattern, receive);
+        if !self.express.is_empty() {
+            self.leave_express();
         }
         &mut self.posted
     }
 
+    #[inline(never)]
+    fn leave_express(&mut self) {
+        while let Some(plain) = self.express.pop() {
+            self.posted[Space::Tagged as usize].push(plain.pattern, plain.into());
+        }
+    }
+
     /// The same for one space. Only the tagged one disturbs the express lane.
+    #[inline(always)]
     fn posted_in(&mut self, space: Space) -> &mut Posted<Receive> {
         let all = if space == Space::Tagged { self.posted() } else { &mut self.posted };
         &mut all[space as usize]
@@ -280,10 +317,9 @@ impl Receives {
         full: impl FnMut(Receive),
     ) -> Option<Receive> {
         if space == Space::Tagged
-            && let Some(plain) = self.express.take(summary.label, summary.len)
+            && let Some(plain) = self.express.take(summary.label, summary.len, Flags::empty())
         {
-            let Plain { buffer, context, flags, source, .. } = *plain;
-            return Some(Receive::new(Buffers::One(buffer), source, flags, context));
+            return Some((*plain).into());
         }
         let posted = self.posted_in(space);
         let key = posted.find(summary.label)?;

@@ -1,9 +1,11 @@
 //! Messages that fit one frame and find the way clear: no state, unless a completion has to wait.
 
 use transport::{Again, Buffer, MAX_FRAME, Notify, Peer, Sent, Token, Transport};
+use zerocopy::IntoBytes;
 
 use crate::completion::wake;
 use crate::context::Waiter;
+use crate::flags::Space;
 use crate::wire::{Envelope, Frame};
 use crate::{Action, Context, Error, Flags, MAX_INJECT, Request, total_len};
 
@@ -26,6 +28,24 @@ impl From<Again> for Error {
 }
 
 impl<T: Transport> Context<T> {
+    /// Injects a tagged message, if nothing counts it and the transport takes it in a few stores.
+    #[inline(always)]
+    pub fn try_inject(&mut self, to: u64, body: Buffer, tag: u64, data: Option<u64>) -> bool {
+        let Some(peer) = self.core.known_peer(to) else { return false };
+        if !self.core.links.get(peer).is_some_and(|link| link.is_clear(Flags::INJECT))
+            || self.core.reporter.counter(Flags::SEND).is_some()
+        {
+            return false;
+        }
+        let [first, tag] = Envelope { space: Space::Tagged, tag, data }.whole();
+        let (transport, body) = (&mut self.transport, body.bytes());
+        let path = match data {
+            None => transport.send_at_once(peer, [first, tag].as_bytes(), body),
+            Some(data) => transport.send_at_once(peer, [first, tag, data.into()].as_bytes(), body),
+        };
+        path.map(|path| self.core.stats.sent[path as usize] += 1).is_some()
+    }
+
     /// [`send`](Self::send), if the message can go as one frame at once, to a peer already in use.
     #[inline(always)]
     pub fn try_send(

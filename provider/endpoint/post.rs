@@ -73,6 +73,16 @@ impl Endpoint {
         self.receive_flags.load(Relaxed)
     }
 
+    /// The whole of a tagged inject, if it takes only a few stores.
+    #[inline(always)]
+    pub fn try_inject(&self, to: u64, body: Buffer, tag: u64, data: Option<u64>) -> bool {
+        self.worker.permits(FI_SEND)
+            && self.worker.context.try_lock().is_some_and(
+                #[inline(always)]
+                |mut engine| engine.try_inject(to, body, tag, data),
+            )
+    }
+
     /// The whole of a send, if it is a short one that finds the way clear.
     #[inline(always)]
     pub fn try_send(

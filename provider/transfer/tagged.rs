@@ -42,6 +42,19 @@ unsafe fn send_short(
     unsafe { send(ep, to, &[body], tag, data, SEND | flags, context) }
 }
 
+/// Out of line, like the next, so that the shortest injects have no registers to save.
+#[inline(never)]
+unsafe fn inject_plain(ep: &Endpoint, to: u64, body: Buffer, tag: u64) -> Result {
+    // SAFETY: see `transfer`.
+    unsafe { send_short(ep, to, body, tag, 0, INJECT, null_mut()) }
+}
+
+#[inline(never)]
+unsafe fn inject_with_data(ep: &Endpoint, to: u64, body: Buffer, tag: u64, data: u64) -> Result {
+    // SAFETY: see `transfer`.
+    unsafe { send_short(ep, to, body, tag, data, INJECT | FI_REMOTE_CQ_DATA, null_mut()) }
+}
+
 calls! {
     fn recv(ep, start: Mut, len: usize, _: Mut, from: u64, tag: u64, ignore: u64, context: Mut) {
         let (buffer, flags) = (buffer(start, len)?, receiving(ep.receive_flags()));
@@ -90,10 +103,15 @@ calls! {
     }
 
     fn inject(ep, start: Const, len: usize, to: u64, tag: u64) {
-        send_short(ep, to, buffer(start, len)?, tag, 0, INJECT, null_mut())
+        let body = buffer(start, len)?;
+        if ep.try_inject(to, body, tag, None) { Ok(()) } else { inject_plain(ep, to, body, tag) }
     }
 
     fn injectdata(ep, start: Const, len: usize, data: u64, to: u64, tag: u64) {
-        send_short(ep, to, buffer(start, len)?, tag, data, INJECT | FI_REMOTE_CQ_DATA, null_mut())
+        let body = buffer(start, len)?;
+        if ep.try_inject(to, body, tag, Some(data)) {
+            return Ok(());
+        }
+        inject_with_data(ep, to, body, tag, data)
     }
 }

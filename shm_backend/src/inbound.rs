@@ -5,14 +5,14 @@
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use transport::{Fault, Peer, Sink};
+use transport::bulk::BULK;
+use transport::{Fault, Peer, Run, Sink};
 use zerocopy::FromBytes;
 
 use crate::envelope::{Content, Envelope};
 use crate::life;
 use crate::link::Links;
-use crate::pen::BULK;
-use crate::ring::{Consumer, Intent, Memory, Word};
+use crate::ring::{Consumer, Memory, Word};
 use crate::segment::{Inbox, RINGS, Ring, Segment};
 
 /// The lines taken from one lane in one poll: enough to stream, few enough to be fair.
@@ -20,7 +20,7 @@ const RING_BATCH: u64 = 64;
 pub const INBOX_BATCH: u64 = Inbox::LINES / 2;
 
 /// Once a ring shows a backlog, we fetch this many lines ahead, so that the misses overlap.
-const BACKLOG_AHEAD: u64 = 8;
+const BACKLOG_AHEAD: u64 = 16;
 
 #[derive(Default)]
 pub struct Inbound {
@@ -43,7 +43,8 @@ impl Inbound {
         let mut any = false;
         for index in bits(self.active) {
             if self.rings[usize::from(index)].peek(segment.ring(index)).is_some() {
-                any |= self.drain_ring(index, RING_BATCH, segment, links, sink);
+                any |= self.offer_run(index, segment, links, sink)
+                    || self.drain_ring(index, RING_BATCH, segment, links, sink);
             }
         }
         any
@@ -59,6 +60,34 @@ impl Inbound {
             || bits(self.active).any(|i| self.rings[usize::from(i)].peek(segment.ring(i)).is_some())
     }
 
+    /// True if the sink took any.
+    #[inline(never)]
+    fn offer_run(
+        &mut self,
+        index: u8,
+        segment: &Segment,
+        links: &mut Links,
+        sink: &mut impl Sink,
+    ) -> bool {
+        let (ring, peer) = (segment.ring(index), self.senders[usize::from(index)]);
+        // The news of frames that the peer has processed must come first.
+        let Some(link) = links.get_mut(peer).filter(|link| link.awaited.is_empty()) else {
+            return false;
+        };
+        let consumer = &mut self.rings[usize::from(index)];
+        let mut run = Lines { ring, consumer: *consumer, sequence: link.received };
+        sink.run(peer, &mut run);
+        let taken = run.consumer.position() - consumer.position();
+        if taken != 0 {
+            (*consumer, link.received, link.unanswered) = (run.consumer, run.sequence, 0);
+            consumer.release(ring);
+        }
+        if taken > 1 {
+            fetch_backlog(ring, consumer);
+        }
+        taken != 0
+    }
+
     #[inline(never)]
     fn drain_ring(
         &mut self,
@@ -69,8 +98,8 @@ impl Inbound {
         sink: &mut impl Sink,
     ) -> bool {
         let (ring, peer) = (segment.ring(index), self.senders[usize::from(index)]);
-        let (consumer, link) = (&mut self.rings[usize::from(index)], &mut links[peer]);
-        let start = consumer.position();
+        let (mut consumer, link) = (self.rings[usize::from(index)], &mut links[peer]);
+        let (start, mut given_back) = (consumer.position(), false);
         while consumer.position() - start < lines
             && let Some(record) = consumer.peek(ring)
             && record.sequence == link.received
@@ -78,16 +107,20 @@ impl Inbound {
             link.received = link.received.wrapping_add(1);
             if record.len == 0 {
                 consumer.take(ring, record, |_| ());
-                link.ring_in = None;
-                self.free_ring(index, segment);
-                return true;
+                given_back = true;
+                break;
             }
-            if consumer.position() - start >= 2 {
-                ring.prefetch(consumer.position() + BACKLOG_AHEAD, Intent::Read);
+            if (consumer.position() - start) % (BACKLOG_AHEAD / 2) == 1 {
+                fetch_backlog(ring, &consumer);
             }
             consumer.take(ring, record, |frame| link.deliver(peer, frame, sink));
         }
         consumer.release(ring);
+        self.rings[usize::from(index)] = consumer;
+        if given_back {
+            link.ring_in = None;
+            self.free_ring(index, segment);
+        }
         consumer.position() != start
     }
 
@@ -172,6 +205,30 @@ impl Inbound {
             }
         }
         self.inbox = consumer;
+    }
+}
+
+/// The records of one line each at the head of a ring.
+struct Lines<'a> {
+    ring: Ring<'a>,
+    consumer: Consumer,
+    sequence: u16,
+}
+
+impl Run for Lines<'_> {
+    #[inline(always)]
+    fn offer(&mut self, take: impl FnOnce(&[u8]) -> Option<()>) -> Option<()> {
+        self.consumer.take_line(self.ring, self.sequence, take)?;
+        self.sequence = self.sequence.wrapping_add(1);
+        Some(())
+    }
+}
+
+#[inline(always)]
+fn fetch_backlog(ring: Ring, consumer: &Consumer) {
+    // In two halves, so that few are missed where the ring wraps.
+    for ahead in [0, BACKLOG_AHEAD / 2] {
+        ring.prefetch_lines(consumer.position() + ahead, BACKLOG_AHEAD / 2);
     }
 }
 

@@ -26,8 +26,8 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use transport::{
-    Access, Address, Again, Buffer, Copied, Fault, Identity, Limits, Notify, Peer, Sent, Sink,
-    Token, Transport, Window, crowd,
+    Access, Address, Again, Buffer, Copied, Fault, Identity, Limits, Notify, Path, Peer, Sent,
+    Sink, Token, Transport, Window, crowd,
 };
 use zerocopy::{Immutable, IntoBytes};
 
@@ -179,12 +179,18 @@ impl Transport for Shm {
     }
 
     #[inline(always)]
+    fn send_at_once(&mut self, to: Peer, head: &[u8], body: &[u8]) -> Option<Path> {
+        let link = self.links.get_mut(to).filter(|_| head.len() + body.len() <= ring::ONE_LINE)?;
+        link.push_to_ring(head, body).map(|_| Path::Shm)
+    }
+
+    #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        let mut any = self.inbound.poll_rings(&self.segment, &mut self.links, sink);
-        if self.inbound.inbox_has_more(&self.segment) {
+        let mut any = self.inbound.inbox_has_more(&self.segment);
+        if any {
             self.drain_inbox(INBOX_BATCH, sink);
-            any = true;
         }
+        any |= self.inbound.poll_rings(&self.segment, &mut self.links, sink);
         if !self.awaiting.is_empty() {
             any |= self.report_processed(sink);
         }

@@ -12,7 +12,7 @@ use transport::{Fault, Identity, Peer, Sink, Token};
 
 use crate::pen::Pen;
 use crate::ring::{Memory, Producer, Word};
-use crate::segment::Segment;
+use crate::segment::{Claim, Segment};
 use crate::{life, sysv};
 
 pub struct Link {
@@ -24,7 +24,7 @@ pub struct Link {
     pub sent: u16,
     pub received: u16,
     /// The ring that we hold in the peer's segment.
-    pub ring_out: Option<(u8, Producer)>,
+    pub ring_out: Option<(Claim, Producer)>,
     /// The ring that the peer holds in ours.
     pub ring_in: Option<u8>,
     pub pen: Pen,
@@ -150,6 +150,11 @@ impl Links {
 
     pub fn remove(&mut self, peer: Peer) {
         self.by_identity.remove(&self.slots.remove(peer.index()).who);
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, peer: Peer) -> Option<&mut Link> {
+        self.slots.get_mut(peer.index())
     }
 
     pub fn contains(&self, peer: Peer) -> bool {

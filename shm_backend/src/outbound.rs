@@ -9,9 +9,9 @@ use transport::{Again, Fault, Notify, Path, Peer, Sent, Sink, crowd};
 use zerocopy::IntoBytes;
 
 use crate::envelope::{Content, Envelope};
-use crate::link::Awaited;
+use crate::link::{Awaited, Link};
 use crate::ring::{Intent, Memory, Producer, Turn, Word};
-use crate::segment::{Inbox, RINGS, Ring};
+use crate::segment::{Claim, Inbox, RINGS, Ring};
 use crate::{Shm, life};
 
 /// Short frames to one peer after which we look for a free ring there.
@@ -25,6 +25,27 @@ const WRITE_AHEAD: u64 = 2;
 /// Tries for the inbox before giving up for now. A holder that is running needs far less.
 const TURN_SPINS: u32 = 256;
 
+impl Link {
+    /// Returns the ring, and the position at which the frame ends.
+    #[inline(always)]
+    pub fn push_to_ring(&mut self, head: &[u8], body: &[u8]) -> Option<(u8, u64)> {
+        let (claim, producer) = self.ring_out.as_mut()?;
+        let (ring, header) = (claim.ring(), claim.header());
+        if head.len() + body.len() > Ring::LONGEST || header.is_closed() {
+            return None;
+        }
+        let end = producer.push(ring, self.sent, [&[], head, body], &mut self.pen)?;
+        self.sent = self.sent.wrapping_add(1);
+        if self.unanswered < BURST {
+            self.unanswered += 1;
+        } else {
+            ring.prefetch(end.wrapping_add(WRITE_AHEAD), Intent::Write);
+        }
+        header.wake();
+        Some((claim.index, end))
+    }
+}
+
 impl Shm {
     #[inline(always)]
     pub(crate) fn send_frame(
@@ -34,7 +55,7 @@ impl Shm {
         body: &[u8],
         notify: Notify,
     ) -> Result<Sent, Again> {
-        let (ring, end) = match self.push_to_ring(to, head, body) {
+        let (ring, end) = match self.links[to].push_to_ring(head, body) {
             Some((ring, end)) => (Some(ring), end),
             None => (None, self.send_by_inbox(to, head, body)?),
         };
@@ -48,24 +69,6 @@ impl Shm {
         link.awaited.push_back(Awaited { ring, end, token });
         self.nap = crate::SHORTEST_NAP;
         Ok(Sent { path: Path::Shm, pending: true })
-    }
-
-    #[inline(always)]
-    fn push_to_ring(&mut self, to: Peer, head: &[u8], body: &[u8]) -> Option<(u8, u64)> {
-        let link = &mut self.links[to];
-        let (segment, (ring, producer)) = (link.segment.as_ref()?, link.ring_out.as_mut()?);
-        if head.len() + body.len() > Ring::LONGEST || segment.header().is_closed() {
-            return None;
-        }
-        let end =
-            producer.push(segment.ring(*ring), link.sent, [&[], head, body], &mut link.pen)?;
-        link.sent = link.sent.wrapping_add(1);
-        link.unanswered = link.unanswered.saturating_add(1);
-        if link.unanswered > BURST {
-            segment.ring(*ring).prefetch(end.wrapping_add(WRITE_AHEAD), Intent::Write);
-        }
-        segment.header().wake();
-        Some((*ring, end))
     }
 
     #[inline(never)]
@@ -126,7 +129,8 @@ impl Shm {
         if self.push_to_inbox(to, Content::Claimed(index), &[], &[]).is_none() {
             return segment.ring(index).store(Word::Holder, 0, Release);
         }
-        self.links[to].ring_out = Some((index, Producer::resume(segment.ring(index))));
+        let producer = Producer::resume(segment.ring(index));
+        self.links[to].ring_out = Some((Claim::new(segment, index), producer));
         self.holding.push(to);
         self.stats.rings_claimed += 1;
     }
@@ -137,10 +141,10 @@ impl Shm {
         holding.retain(|&peer| {
             let link = &mut self.links[peer];
             let idle = std::mem::replace(&mut link.sent_at_tick, link.sent) == link.sent;
-            if idle && link.awaited.is_empty() && self.push_to_ring(peer, &[], &[]).is_some() {
-                self.links[peer].ring_out = None;
+            if idle && link.awaited.is_empty() && link.push_to_ring(&[], &[]).is_some() {
+                link.ring_out = None;
             }
-            self.links[peer].ring_out.is_some()
+            link.ring_out.is_some()
         });
         self.holding = holding;
     }

@@ -5,10 +5,14 @@
 //! two to three times as fast. The topology would not tell us which case holds, since ranks move
 //! and virtual machines hide it. So a sender times both ways on a frame now and then.
 
-use std::ptr;
+use std::ops::Range;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
+use std::time::Instant;
 
-/// Shorter copies are not worth the fence that streaming needs.
-pub const BULK: usize = 1536;
+use transport::bulk;
+
+use crate::ring::LINE;
 
 /// Bulk frames between trials. A trial costs less than one frame written the wrong way.
 const BETWEEN_TRIALS: u8 = 64;
@@ -35,11 +39,11 @@ impl Pen {
         // SAFETY: the caller's promise.
         unsafe {
             if self.until_trial == 0 {
-                self.judge(arch::trial(to, bytes));
+                self.judge(trial(to, bytes));
             } else if self.streams {
-                arch::stream(to, bytes);
+                stream(to, bytes);
             } else {
-                copy(to, bytes);
+                bulk::write(to, bytes);
             }
         }
         self.until_trial -= 1;
@@ -55,81 +59,41 @@ impl Pen {
     }
 }
 
-/// # Safety
-/// `to` is writable for `bytes`.
-unsafe fn copy(to: *mut u8, bytes: &[u8]) {
-    // SAFETY: the caller's promise, and a segment holds no buffer of the application's.
-    unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len()) };
-}
-
-#[cfg(target_arch = "x86_64")]
-mod arch {
-    use std::arch::x86_64::{_mm_loadu_si128, _mm_mfence, _mm_sfence, _mm_stream_si128};
-    use std::ops::Range;
-    use std::time::Instant;
-
-    use super::copy;
-    use crate::ring::LINE;
-
-    /// Writes past the caches, in whole lines. Safety: as for `Pen::write`.
-    pub unsafe fn stream(to: *mut u8, bytes: &[u8]) {
-        let (unaligned, rest) = bytes.split_at(to.align_offset(LINE).min(bytes.len()));
-        let (lines, tail) = rest.as_chunks::<LINE>();
+/// [`bulk::stream`], with the last line filled up so that it goes the same way.
+/// Safety: as for `Pen::write`.
+unsafe fn stream(to: *mut u8, bytes: &[u8]) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let over = ((to.addr() + bytes.len()) % LINE).min(bytes.len());
+        let (lines, end) = bytes.split_at(bytes.len() - over);
         let mut last = [0; LINE];
-        last[..tail.len()].copy_from_slice(tail);
-        // SAFETY: the caller's promise; `at` is aligned, and the fence that these stores need
-        // comes before anything can publish them.
-        unsafe {
-            copy(to, unaligned);
-            let mut at = to.add(unaligned.len());
-            let mut put = |line: &[u8; LINE]| {
-                for offset in [0, 16, 32, 48] {
-                    let part = _mm_loadu_si128(line.as_ptr().add(offset).cast());
-                    _mm_stream_si128(at.add(offset).cast(), part);
-                }
-                at = at.add(LINE);
-            };
-            lines.iter().for_each(&mut put);
-            if !tail.is_empty() {
-                put(&last);
-            }
-            _mm_sfence();
+        last[..over].copy_from_slice(end);
+        bulk::stream(to, lines);
+        if over != 0 {
+            bulk::stream(to.add(lines.len()), &last);
         }
-    }
-
-    /// Writes one half each way. True if streaming the whole would have been faster.
-    /// Safety: as for `Pen::write`.
-    pub unsafe fn trial(to: *mut u8, bytes: &[u8]) -> bool {
-        let timed = |range: Range<usize>, write: unsafe fn(*mut u8, &[u8])| {
-            let start = Instant::now();
-            // SAFETY: the caller's promise, and ranges go in order, so none spoils an earlier one.
-            unsafe {
-                write(to.add(range.start), &bytes[range]);
-                _mm_mfence();
-            }
-            start.elapsed()
-        };
-        let middle = to.align_offset(LINE) + bytes.len() / 2 / LINE * LINE;
-        // Earlier stores must not be charged to the first half.
-        timed(0..0, copy);
-        let cached = timed(0..middle, copy);
-        let fence = timed(middle..middle + LINE, stream);
-        let streamed = timed(middle + LINE..bytes.len(), stream).saturating_sub(fence);
-        // The fence is paid once, and the reader pays for streamed bytes again, from memory.
-        fence + 4 * streamed < 2 * cached
+        bulk::settle();
     }
 }
 
-#[cfg(not(target_arch = "x86_64"))]
-mod arch {
-    pub(super) use super::copy as stream;
-
-    /// Safety: as for `Pen::write`.
-    pub unsafe fn trial(to: *mut u8, bytes: &[u8]) -> bool {
-        // SAFETY: the caller's promise.
-        unsafe { stream(to, bytes) };
-        false
-    }
+/// Writes one half each way. True if streaming the whole would have been faster.
+/// Safety: as for `Pen::write`.
+unsafe fn trial(to: *mut u8, bytes: &[u8]) -> bool {
+    let timed = |range: Range<usize>, write: unsafe fn(*mut u8, &[u8])| {
+        let start = Instant::now();
+        // SAFETY: the caller's promise, and ranges go in order, so none spoils an earlier one.
+        unsafe { write(to.add(range.start), &bytes[range]) };
+        fence(SeqCst);
+        start.elapsed()
+    };
+    let middle = to.align_offset(LINE) + bytes.len() / 2 / LINE * LINE;
+    // Earlier stores must not be charged to the first half.
+    timed(0..0, bulk::plain);
+    let cached = timed(0..middle, bulk::plain);
+    let fence = timed(middle..middle + LINE, stream);
+    let streamed = timed(middle + LINE..bytes.len(), stream).saturating_sub(fence);
+    // The fence is paid once, and the reader pays for streamed bytes again, from memory.
+    bulk::can_stream() && fence + 4 * streamed < 2 * cached
 }
 
 #[cfg(test)]

@@ -16,7 +16,7 @@ use transport::fork::PerProcess;
 use transport::{Fault, Identity, MAX_HEAD};
 
 use crate::envelope::Envelope;
-use crate::pen::{self, Pen};
+use crate::pen::Pen;
 use crate::ring::{self, Intent, LINE, Memory, Word};
 use crate::sysv::{self, Mapping};
 
@@ -135,6 +135,35 @@ impl Drop for Segment {
     }
 }
 
+/// A ring in a peer's segment, with the addresses that a send needs already worked out.
+pub struct Claim {
+    pub index: u8,
+    ring: NonNull<u8>,
+    header: NonNull<Header>,
+    _mapped: Arc<Segment>,
+}
+
+// SAFETY: the pointers lead into the segment, which any thread may use.
+unsafe impl Send for Claim {}
+
+impl Claim {
+    pub fn new(segment: Arc<Segment>, index: u8) -> Self {
+        let (ring, header) = (segment.ring(index).start, segment.header().into());
+        Self { index, ring, header, _mapped: segment }
+    }
+
+    #[inline(always)]
+    pub fn ring(&self) -> Ring<'_> {
+        Lane { start: self.ring, segment: PhantomData }
+    }
+
+    #[inline(always)]
+    pub fn header(&self) -> &Header {
+        // SAFETY: the segment stays mapped for as long as this lives.
+        unsafe { self.header.as_ref() }
+    }
+}
+
 impl Header {
     fn check(&self, who: Identity, len: usize) -> Result<(), Fault> {
         let found = [&self.magic, &self.endpoint, &self.context].map(|word| word.load(Relaxed));
@@ -239,9 +268,20 @@ impl<const LINES: u64, const LONGEST: usize> Memory for Lane<'_, LINES, LONGEST>
         }
     }
 
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn prefetch_lines(self, position: u64, count: u64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        let first = self.bytes(position, 0, 0);
+        for line in (0..count as usize).map(|line| first.wrapping_add(line * LINE)) {
+            // SAFETY: a prefetch changes nothing.
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(line.cast()) };
+        }
+    }
+
     #[inline(always)]
     fn write_end(self, position: u64, offset: usize, bytes: &[u8], pen: &mut Pen) {
-        if bytes.len() < pen::BULK {
+        if bytes.len() < transport::bulk::BULK {
             return self.write(position, offset, bytes);
         }
         // SAFETY: as in `write`, and a record owns the whole of its last line.

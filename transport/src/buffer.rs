@@ -5,6 +5,8 @@
 
 use std::ptr::{self, NonNull};
 
+use crate::bulk;
+
 /// A run of the application's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Buffer {
@@ -79,6 +81,18 @@ impl Buffer {
         unsafe { copy(bytes.as_ptr(), self.start.as_ptr(), len) };
         len
     }
+
+    /// [`fill`](Self::fill) from a frame, which another core or the adapter has just written.
+    #[inline(always)]
+    pub fn fill_from_frame(self, bytes: &[u8]) -> usize {
+        let len = bytes.len().min(self.len);
+        if len < bulk::BULK || self.start.addr().get().abs_diff(bytes.as_ptr().addr()) < len {
+            return self.fill(bytes);
+        }
+        // SAFETY: as in `fill`, and the two do not overlap.
+        unsafe { bulk::read(self.start.as_ptr(), &bytes[..len]) };
+        len
+    }
 }
 
 /// [`ptr::copy`], without a call for the few words that most messages are.
@@ -87,14 +101,30 @@ impl Buffer {
 /// As for [`ptr::copy`].
 #[inline(always)]
 pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: the caller's promise, and both words lie within `len`.
+    /// Copies the first and the last `T`, which cover a length of one to two of them.
+    #[inline(always)]
+    unsafe fn ends<T>(from: *const u8, to: *mut u8, len: usize) {
+        let last = len - size_of::<T>();
+        // SAFETY: both lie within `len`, and are read before either is written.
+        unsafe {
+            let [start, end] = [from, from.add(last)].map(|at| at.cast::<T>().read_unaligned());
+            to.cast::<T>().write_unaligned(start);
+            to.add(last).cast::<T>().write_unaligned(end);
+        }
+    }
+    // SAFETY: the caller's promise.
     unsafe {
-        if (8..=16).contains(&len) {
-            let [first, last] = [0, len - 8].map(|at| from.add(at).cast::<u64>().read_unaligned());
-            to.cast::<u64>().write_unaligned(first);
-            to.add(len - 8).cast::<u64>().write_unaligned(last);
-        } else if len != 0 {
-            ptr::copy(from, to, len);
+        if len.wrapping_sub(8) <= 8 {
+            return ends::<u64>(from, to, len);
+        }
+        match len {
+            65.. => ptr::copy(from, to, len),
+            33.. => ends::<[u128; 2]>(from, to, len),
+            17.. => ends::<u128>(from, to, len),
+            4.. => ends::<u32>(from, to, len),
+            2.. => ends::<u16>(from, to, len),
+            1 => to.write(from.read()),
+            0 => {}
         }
     }
 }
@@ -102,6 +132,21 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_copy_of_any_short_length_is_a_memmove() {
+        for len in 0..80 {
+            for (from, to) in [(0, 100), (3, 8), (8, 3)] {
+                let mut bytes: Vec<u8> = (0..200).collect();
+                let mut expected = bytes.clone();
+                expected.copy_within(from..from + len, to);
+                let start = bytes.as_mut_ptr();
+                // SAFETY: both ranges lie within `bytes`.
+                unsafe { copy(start.add(from), start.add(to), len) };
+                assert_eq!(bytes, expected, "{len} bytes from {from} to {to}");
+            }
+        }
+    }
 
     #[test]
     fn parts_and_writes_stop_at_the_end() {

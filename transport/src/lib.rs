@@ -6,6 +6,7 @@
 
 mod address;
 mod buffer;
+pub mod bulk;
 #[cfg(feature = "testing")]
 pub mod contract;
 pub mod crowd;
@@ -138,6 +139,12 @@ pub enum Copied {
     Refused,
 }
 
+/// The frames that wait from one peer, as far as they are short.
+pub trait Run {
+    /// Lends the next frame, if there is one, and moves past it if `take` returns `Some`.
+    fn offer(&mut self, take: impl FnOnce(&[u8]) -> Option<()>) -> Option<()>;
+}
+
 /// Receives what [`Transport::poll`] finds.
 pub trait Sink {
     /// `peer` stands for `who`. Comes before the first frame from a peer, and may be repeated.
@@ -145,6 +152,10 @@ pub trait Sink {
 
     /// The next frame from `from`, lent for this call only.
     fn frame(&mut self, from: Peer, frame: &[u8]);
+
+    /// A quicker way for short frames from `from`. Those that the sink leaves come to
+    /// [`frame`](Self::frame), or here again, in this poll or a later one.
+    fn run(&mut self, _from: Peer, _run: &mut impl Run) {}
 
     /// Whether something waits to be sent once this poll is over, so that it should not go on long.
     fn has_answers(&self) -> bool {
@@ -183,6 +194,12 @@ pub trait Transport {
         body: &[u8],
         notify: Notify,
     ) -> Result<Sent, Again>;
+
+    /// [`send`](Self::send) with [`Notify::No`], if that takes only a few stores.
+    #[inline(always)]
+    fn send_at_once(&mut self, _to: Peer, _head: &[u8], _body: &[u8]) -> Option<Path> {
+        None
+    }
 
     /// Reports a bounded batch of events. True if there were any.
     fn poll(&mut self, sink: &mut impl Sink) -> bool;

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::{
-    Access, Address, Again, Buffer, Copied, Fault, Identity, Limits, Notify, Peer, Sent, Sink,
-    Token, Transport, Window,
+    Access, Address, Again, Buffer, Copied, Fault, Identity, Limits, Notify, Path, Peer, Run, Sent,
+    Sink, Token, Transport, Window,
 };
 
 pub struct Mux<L, N> {
@@ -80,6 +80,12 @@ impl<L: Transport, N: Transport> Transport for Mux<L, N> {
         notify: Notify,
     ) -> Result<Sent, Again> {
         routed!(&mut self.local, &mut self.network, to, |side| side.send(to, head, body, notify))
+    }
+
+    #[inline(always)]
+    fn send_at_once(&mut self, to: Peer, head: &[u8], body: &[u8]) -> Option<Path> {
+        let local = self.local.as_mut().filter(|_| to.0 & 1 == 0)?;
+        local.send_at_once(Peer(to.0 >> 1), head, body)
     }
 
     #[inline(always)]
@@ -153,6 +159,11 @@ impl<S: Sink, const SIDE: u32> Sink for Side<'_, S, SIDE> {
     #[inline(always)]
     fn has_answers(&self) -> bool {
         self.0.has_answers()
+    }
+
+    #[inline(always)]
+    fn run(&mut self, from: Peer, run: &mut impl Run) {
+        self.0.run(outer::<SIDE>(from), run);
     }
 
     fn done(&mut self, token: Token) {

@@ -1,14 +1,17 @@
 //! An index over a list: for each hash, its entries in order of insertion.
-
-use rustc_hash::FxHashMap;
+//!
+//! There are at least as many buckets as entries, so a chain holds few entries of other hashes.
 
 use super::list::{Key, NONE};
 use crate::Error;
 use crate::room::Container;
 
+const FEWEST_BUCKETS: usize = 64;
+
 #[derive(Default)]
 pub struct Chains {
-    firsts: FxHashMap<u32, Key>,
+    /// The first entry of each bucket. Their number is 0 or a power of two.
+    firsts: Vec<Key>,
     /// Each chain is a circle, so that its first entry also leads to its last.
     links: Vec<Link>,
 }
@@ -17,47 +20,93 @@ pub struct Chains {
 struct Link {
     previous: Key,
     next: Key,
+    hash: u32,
 }
 
 impl Chains {
     pub fn of(len: usize, mut entries: impl Iterator<Item = (u32, Key)>) -> Result<Self, Error> {
         let mut chains = Self::default();
-        chains.firsts.fit(len)?;
-        chains.links.fit(len)?;
+        chains.grow(len)?;
         entries.try_for_each(|(hash, key)| chains.push(hash, key)).map(|()| chains)
     }
 
+    #[inline(always)]
+    fn bucket(&self, hash: u32) -> usize {
+        hash as usize & self.firsts.len().wrapping_sub(1)
+    }
+
+    #[inline(always)]
     pub fn push(&mut self, hash: u32, key: Key) -> Result<(), Error> {
-        self.firsts.fit(1)?;
         if self.links.len() <= key as usize {
-            self.links.fit(key as usize + 1 - self.links.len())?;
-            self.links.resize(key as usize + 1, Link { previous: NONE, next: NONE });
+            self.grow(key as usize + 1)?;
         }
-        let first = *self.firsts.entry(hash).or_insert(key);
-        let last = if first == key { key } else { self.links[first as usize].previous };
-        self.links[key as usize] = Link { previous: last, next: first };
-        self.links[last as usize].next = key;
-        self.links[first as usize].previous = key;
+        self.link(hash, key);
         Ok(())
     }
 
-    pub fn remove(&mut self, hash: u32, key: Key) {
-        let Link { previous, next } = self.links[key as usize];
+    #[inline(always)]
+    fn link(&mut self, hash: u32, key: Key) {
+        let bucket = self.bucket(hash);
+        let (previous, next) = match self.firsts[bucket] {
+            NONE => {
+                self.firsts[bucket] = key;
+                (key, key)
+            }
+            first => {
+                let last = std::mem::replace(&mut self.links[first as usize].previous, key);
+                self.links[last as usize].next = key;
+                (last, first)
+            }
+        };
+        self.links[key as usize] = Link { previous, next, hash };
+    }
+
+    /// Makes room for the keys below `bound`.
+    #[cold]
+    fn grow(&mut self, bound: usize) -> Result<(), Error> {
+        self.links.fit(bound - self.links.len())?;
+        if bound > self.firsts.len() {
+            let (mut firsts, buckets) = (Vec::new(), bound.next_power_of_two().max(FEWEST_BUCKETS));
+            firsts.fit(buckets)?;
+            firsts.resize(buckets, NONE);
+            for first in std::mem::replace(&mut self.firsts, firsts) {
+                let mut key = first;
+                while let Some(&Link { next, hash, .. }) = self.links.get(key as usize) {
+                    self.link(hash, key);
+                    key = if next == first { NONE } else { next };
+                }
+            }
+        }
+        self.links.resize(bound, Link { previous: NONE, next: NONE, hash: 0 });
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, key: Key) {
+        let Link { previous, next, hash } = self.links[key as usize];
+        let bucket = self.bucket(hash);
         if next == key {
-            self.firsts.remove(&hash);
+            self.firsts[bucket] = NONE;
             return;
         }
         self.links[previous as usize].next = next;
         self.links[next as usize].previous = previous;
-        if let Some(first) = self.firsts.get_mut(&hash).filter(|first| **first == key) {
-            *first = next;
+        if self.firsts[bucket] == key {
+            self.firsts[bucket] = next;
         }
     }
 
-    pub fn iter(&self, hash: u32) -> impl Iterator<Item = Key> {
-        let first = self.firsts.get(&hash).copied();
-        std::iter::successors(first, move |&key| {
-            Some(self.links[key as usize].next).filter(|&next| Some(next) != first)
-        })
+    /// The oldest entry of `hash` that is `wanted`.
+    #[inline(always)]
+    pub fn find(&self, hash: u32, wanted: impl Fn(Key) -> bool) -> Option<Key> {
+        let first = *self.firsts.get(self.bucket(hash))?;
+        let mut key = first;
+        loop {
+            let link = self.links.get(key as usize)?;
+            if link.hash == hash && wanted(key) {
+                return Some(key);
+            }
+            key = Some(link.next).filter(|&next| next != first)?;
+        }
     }
 }

@@ -10,8 +10,6 @@ mod list;
 #[cfg(test)]
 mod tests;
 
-use rustc_hash::FxHashMap;
-
 use chains::Chains;
 pub use list::Key;
 use list::List;
@@ -59,7 +57,7 @@ impl Pattern {
 }
 
 /// The patterns that look at the same bits of a label.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 struct Class {
     ignore: u64,
     directed: bool,
@@ -67,13 +65,13 @@ struct Class {
 
 impl Class {
     /// Equal for a pattern of this class and each label that it accepts.
+    #[inline(always)]
     fn hash(self, label: Label) -> u32 {
-        let mix = |value: u64| {
-            let product = u128::from(value) * 0x9e37_79b9_7f4a_7c15;
-            product as u64 ^ (product >> 64) as u64
-        };
+        // Endpoint ids are random, so they need no mixing of their own.
         let source = if self.directed { label.source } else { 0 };
-        let mixed = mix(mix(source ^ self.ignore) ^ (label.tag & !self.ignore));
+        let key = (source ^ label.tag & !self.ignore).wrapping_add(self.ignore);
+        let product = u128::from(key) * 0x9e37_79b9_7f4a_7c15;
+        let mixed = product as u64 ^ (product >> 64) as u64;
         (mixed ^ mixed >> 32) as u32
     }
 }
@@ -84,7 +82,10 @@ pub struct Posted<T> {
     postings: u64,
     chains: Chains,
     /// How many receives of each class are in `chains`; empty while there is no index.
-    classes: FxHashMap<Class, u32>,
+    classes: Vec<(Class, u32)>,
+    /// The index has been searched since it was built, so the next deep queue is likely to need
+    /// one too. Building it while receives are posted spares the first message that wait.
+    searched: bool,
 }
 
 struct Posting<T> {
@@ -96,7 +97,7 @@ struct Posting<T> {
 impl<T> Default for Posted<T> {
     fn default() -> Self {
         let (list, chains, classes) = Default::default();
-        Self { list, postings: 0, chains, classes }
+        Self { list, postings: 0, chains, classes, searched: false }
     }
 }
 
@@ -117,6 +118,8 @@ impl<T> Posted<T> {
         let key = self.list.push(Posting { pattern, order: self.postings, value });
         if !self.classes.is_empty() {
             self.index(key);
+        } else if self.list.len() > SHALLOW && std::mem::take(&mut self.searched) {
+            self.index_all();
         }
     }
 
@@ -124,49 +127,71 @@ impl<T> Posted<T> {
     pub fn find(&mut self, label: Label) -> Option<Key> {
         match self.list.front()? {
             (key, first) if first.pattern.accepts(label) => Some(key),
+            _ if self.classes.is_empty() => self.walk(label),
             _ => self.search(label),
         }
     }
 
     #[inline(never)]
-    fn search(&mut self, label: Label) -> Option<Key> {
-        if self.classes.is_empty() {
-            let near = self.list.iter().take(SHALLOW).find(|(_, p)| p.pattern.accepts(label));
-            if near.is_some() || self.list.len() <= SHALLOW {
-                return near.map(|(key, _)| key);
-            }
-            let mut next = self.list.front().map(|(key, _)| key);
-            while let Some(key) = next {
-                if !self.index(key) {
-                    return self.list.iter().find(|(_, p)| p.pattern.accepts(label)).map(|p| p.0);
-                }
-                next = self.list.after(key);
-            }
+    fn walk(&mut self, label: Label) -> Option<Key> {
+        let near = self.list.iter().take(SHALLOW).find(|(_, p)| p.pattern.accepts(label));
+        if near.is_some() || self.list.len() <= SHALLOW {
+            return near.map(|(key, _)| key);
         }
-        let oldest_of = |class: &Class| {
-            self.chains.iter(class.hash(label)).find(|&key| self.list[key].pattern.accepts(label))
-        };
-        self.classes.keys().filter_map(oldest_of).min_by_key(|&key| self.list[key].order)
+        match self.index_all() {
+            true => self.search(label),
+            false => self.list.iter().find(|(_, p)| p.pattern.accepts(label)).map(|p| p.0),
+        }
     }
 
-    /// False if the index had to be dropped.
+    #[inline(always)]
+    fn search(&mut self, label: Label) -> Option<Key> {
+        self.searched = true;
+        let mut oldest = None;
+        for (class, _) in &self.classes {
+            let accepts = |key| self.list[key].pattern.accepts(label);
+            if let Some(key) = self.chains.find(class.hash(label), accepts)
+                && oldest.is_none_or(|oldest| self.list[key].order < self.list[oldest].order)
+            {
+                oldest = Some(key);
+            }
+        }
+        oldest
+    }
+
+    /// False if the index had to be dropped. So too for the next.
+    #[inline(never)]
+    fn index_all(&mut self) -> bool {
+        let mut next = self.list.front().map(|(key, _)| key);
+        while let Some(key) = next.filter(|&key| self.index(key)) {
+            next = self.list.after(key);
+        }
+        next.is_none()
+    }
+
     #[inline(never)]
     fn index(&mut self, key: Key) -> bool {
         let pattern = self.list[key].pattern;
-        match self.classes.fit(1).and_then(|()| self.chains.push(pattern.hash(), key)) {
-            Ok(()) => *self.classes.entry(pattern.class()).or_default() += 1,
-            Err(_) => (self.chains, self.classes) = Default::default(),
+        if self.classes.fit(1).and_then(|()| self.chains.push(pattern.hash(), key)).is_err() {
+            (self.chains, self.classes) = Default::default();
+            return false;
         }
-        !self.classes.is_empty()
+        match self.classes.iter_mut().find(|(class, _)| *class == pattern.class()) {
+            Some((_, count)) => *count += 1,
+            None => self.classes.push((pattern.class(), 1)),
+        }
+        true
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn unindex(&mut self, key: Key) {
-        let pattern = self.list[key].pattern;
-        self.chains.remove(pattern.hash(), key);
-        match self.classes.get_mut(&pattern.class()) {
-            Some(count) if *count > 1 => *count -= 1,
-            _ => _ = self.classes.remove(&pattern.class()),
+        self.chains.remove(key);
+        let class = self.list[key].pattern.class();
+        if let Some(at) = self.classes.iter().position(|(other, _)| *other == class) {
+            self.classes[at].1 -= 1;
+            if self.classes[at].1 == 0 {
+                self.classes.swap_remove(at);
+            }
         }
     }
 
@@ -242,7 +267,7 @@ impl<T> Unexpected<T> {
             }
         }
         let (_, chains) = self.indexes.last()?;
-        chains.iter(pattern.hash()).find(|&key| pattern.accepts(self.list[key].0))
+        chains.find(pattern.hash(), |key| pattern.accepts(self.list[key].0))
     }
 
     #[inline(always)]
@@ -259,9 +284,7 @@ impl<T> Unexpected<T> {
         if self.is_empty() {
             self.indexes.clear();
         }
-        for (class, chains) in &mut self.indexes {
-            chains.remove(class.hash(label), key);
-        }
+        self.indexes.iter_mut().for_each(|(_, chains)| chains.remove(key));
         (label, value)
     }
 }

@@ -14,10 +14,14 @@ mod tests;
 
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 
-use crate::pen::{BULK, Pen};
+use transport::bulk::BULK;
+
+use crate::pen::Pen;
 
 pub const LINE: usize = 64;
 const HEADER: usize = 8;
+/// The longest record that takes a single line.
+pub const ONE_LINE: usize = LINE - HEADER;
 const MAX_PADDING: usize = 31;
 
 /// The lines of a record that its consumer asks for as soon as it sees the header.
@@ -67,6 +71,8 @@ pub trait Memory: Copy {
     }
     /// A hint that the line at `position` is needed soon.
     fn prefetch(self, _position: u64, _intent: Intent) {}
+    /// The same for reading `count` lines from there, which run on into the slack as a record does.
+    fn prefetch_lines(self, _position: u64, _count: u64) {}
     fn read<R>(self, position: u64, offset: usize, len: usize, f: impl FnOnce(&[u8]) -> R) -> R;
 }
 
@@ -245,10 +251,28 @@ impl Consumer {
         let start = self.head;
         self.head = start.wrapping_add(record.lines());
         if record.lines() > 1 {
-            let ahead = (start + 1..self.head).take(READ_AHEAD as usize).chain([self.head]);
-            ahead.for_each(|position| memory.prefetch(position, Intent::Read));
+            memory.prefetch_lines(start, record.lines().min(READ_AHEAD));
+            memory.prefetch(self.head, Intent::Read);
         }
         memory.read(start, HEADER + record.padding, record.len, f)
+    }
+
+    /// Lends the next record if it has this `sequence` and is one line with no padding, and moves
+    /// past it if `f` returns `Some`.
+    #[inline(always)]
+    pub fn take_line(
+        &mut self,
+        memory: impl Memory,
+        sequence: u16,
+        f: impl FnOnce(&[u8]) -> Option<()>,
+    ) -> Option<()> {
+        let word = memory.load(Word::Line(self.head), Acquire);
+        let len = (word >> 48) as usize;
+        let expected = Record { sequence, len, padding: 0 }.encode(self.head);
+        (word == expected && (1..=ONE_LINE).contains(&len)).then_some(())?;
+        memory.read(self.head, HEADER, len, f)?;
+        self.head = self.head.wrapping_add(1);
+        Some(())
     }
 
     /// Gives the space of every taken record back. Producers read this only when the ring looks

@@ -1,0 +1,169 @@
+//! The short way in: a whole tagged message, a plain receive, and a completion that goes straight
+//! into the array of the application's read. Everything else is passed on to `arrival`.
+
+use std::mem::MaybeUninit;
+
+use transport::{Fault, Identity, Peer, Run, Sink, Token};
+
+use crate::context::{Core, Waiter};
+use crate::express::Landing;
+use crate::matching::Label;
+use crate::receives::Summary;
+use crate::wire::{Envelope, Frame};
+use crate::{CompletionQueue, Flags};
+
+/// The longest format of C entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Entry {
+    pub context: usize,
+    pub flags: Flags,
+    pub len: usize,
+    pub buffer: usize,
+    pub data: u64,
+    pub tag: u64,
+}
+
+/// The array of a read that is under way. It takes entries only while its queue holds none, so
+/// they are older than any that the queue holds afterwards.
+#[derive(Default)]
+pub struct Outlet<'a> {
+    queue: Option<&'a CompletionQueue>,
+    slots: &'a mut [MaybeUninit<Entry>],
+    filled: usize,
+}
+
+impl<'a> Outlet<'a> {
+    #[inline(always)]
+    pub fn new(queue: &'a CompletionQueue, slots: &'a mut [MaybeUninit<Entry>]) -> Self {
+        Self { queue: Some(queue), slots, filled: 0 }
+    }
+
+    /// How many slots, from the first on, have been written.
+    #[inline(always)]
+    pub fn filled(&self) -> usize {
+        self.filled
+    }
+}
+
+/// What a context lends to its transport for one poll.
+pub(crate) struct Intake<'a, 'o> {
+    pub core: &'a mut Core,
+    pub outlet: &'a mut Outlet<'o>,
+}
+
+impl Core {
+    /// Completes a plain receive, if `frame` is a whole message for one.
+    #[inline(always)]
+    fn take_plain(&mut self, from: Peer, frame: &[u8]) -> Option<()> {
+        let (envelope, body) = Frame::decode_tagged(frame)?;
+        let summary = Summary::new(self.links[from].who.endpoint, envelope, body.len());
+        let mut receives = self.receives.lock();
+        let Landing { buffer, context, flags } =
+            match receives.express.take(summary.label, body.len(), Flags::empty()) {
+                Some(plain) => plain.landing,
+                None => receives.take_plain(summary.label, body.len(), Flags::empty())?,
+            };
+        drop(receives);
+        buffer.part(0, body.len()).fill_from_frame(body);
+        // Spelling the flags out lets the compiler drop the cases that they rule out.
+        let flags = Flags::TAGGED | Flags::RECEIVE | flags & Flags::COMPLETION;
+        self.reporter.received(self.describe(context, flags, &summary), flags);
+        Some(())
+    }
+}
+
+/// Completes messages from `source` into `slots` for as long as `take` has a receive for them.
+/// Returns how many.
+#[inline(always)]
+fn complete_run(
+    source: u64,
+    run: &mut impl Run,
+    slots: &mut [MaybeUninit<Entry>],
+    mut take: impl FnMut(Label, usize) -> Option<Landing>,
+) -> usize {
+    for (filled, slot) in slots.iter_mut().enumerate() {
+        let taken = run.offer(
+            #[inline(always)]
+            |frame| {
+                let (Envelope { tag, data, .. }, body) = Frame::decode_tagged(frame)?;
+                let Landing { buffer, context, .. } = take(Label { source, tag }, body.len())?;
+                let len = buffer.fill(body);
+                let has_data = if data.is_some() { Flags::DATA } else { Flags::empty() };
+                let flags = Flags::TAGGED | Flags::RECEIVE | has_data;
+                slot.write(Entry { context, flags, len, buffer: 0, data: data.unwrap_or(0), tag });
+                Some(())
+            },
+        );
+        if taken.is_none() {
+            return filled;
+        }
+    }
+    slots.len()
+}
+
+impl Sink for Intake<'_, '_> {
+    fn met(&mut self, peer: Peer, who: Identity) {
+        self.core.links.introduce(peer, who);
+        self.core.routes.welcome(who);
+    }
+
+    #[inline(always)]
+    fn frame(&mut self, from: Peer, frame: &[u8]) {
+        if self.core.take_plain(from, frame).is_none() {
+            self.core.on_frame(from, frame);
+        }
+    }
+
+    #[inline(always)]
+    fn run(&mut self, from: Peer, run: &mut impl Run) {
+        let Self { core, outlet: Outlet { queue: Some(queue), slots, filled } } = self else {
+            return;
+        };
+        let (Some(needed), Some(link), Some(slots)) =
+            (core.reporter.bypass(queue), core.links.get(from), slots.get_mut(*filled..))
+        else {
+            return;
+        };
+        let Some(mut receives) = core.receives.try_lock() else { return };
+        let source = link.who.endpoint;
+        // Two loops, so that the first makes no call and keeps its state in registers.
+        *filled += match receives.express.is_empty() {
+            false => complete_run(source, run, slots, |label, len| {
+                receives.express.take(label, len, needed).map(|plain| plain.landing)
+            }),
+            true => complete_run(source, run, slots, |label, len| {
+                receives.take_plain(label, len, needed)
+            }),
+        };
+    }
+
+    #[inline(always)]
+    fn has_answers(&self) -> bool {
+        self.core.links.any_ready()
+    }
+
+    #[inline]
+    fn done(&mut self, token: Token) {
+        let core = &mut *self.core;
+        match token.into() {
+            Waiter::Receipt(id) => {
+                if let Some(receipt) = core.receipts.remove(id) {
+                    core.reporter.transmitted(receipt.context, receipt.flags);
+                }
+            }
+            Waiter::Outgoing(id) => core.finish_outgoing(id, Ok(())),
+            Waiter::Incoming(id) => core.on_copied(id, true),
+        }
+    }
+
+    fn refused(&mut self, token: Token) {
+        if let Waiter::Incoming(id) = token.into() {
+            self.core.on_copied(id, false);
+        }
+    }
+
+    fn lost(&mut self, peer: Peer, cause: Fault) {
+        self.core.on_lost(peer, cause);
+    }
+}

@@ -1,0 +1,167 @@
+//! Copies of a kilobyte or more, into or out of memory that another core has just used.
+//!
+//! Such a copy waits for cache misses, so what counts is how many it has under way. `memcpy` is
+//! tuned for other work, and is a tenth to a fifth slower at this.
+
+/// Shorter copies are not worth the set-up, nor the fence that streaming needs.
+pub const BULK: usize = 1536;
+
+const LINE: usize = 64;
+
+/// Whether [`stream`] goes past the caches on this CPU.
+#[inline]
+pub fn can_stream() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::is_x86_feature_detected!("avx");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+/// Defines a copy that runs its body on the whole lines of the destination, if the CPU has AVX.
+macro_rules! copies {
+    ($($(#[$doc:meta])* fn $name:ident($from:ident, $to:ident, $lines:ident) $body:block)*) => {$(
+        $(#[$doc])*
+        ///
+        /// # Safety
+        /// `to` is writable for `bytes`, which it does not overlap.
+        #[inline(never)]
+        pub unsafe fn $name(to: *mut u8, bytes: &[u8]) {
+            #[cfg(target_arch = "x86_64")]
+            if can_stream() {
+                #[target_feature(enable = "avx")]
+                unsafe fn whole_lines($from: *const u8, $to: *mut u8, $lines: usize) {
+                    // SAFETY: both have that many lines, and `to` is aligned to one.
+                    unsafe { $body };
+                    // Or the application's SSE code would run slowly on some CPUs.
+                    std::arch::x86_64::_mm256_zeroupper();
+                }
+                let (start, rest) = bytes.split_at(to.align_offset(LINE).min(bytes.len()));
+                let (lines, end) = rest.as_chunks::<LINE>();
+                // SAFETY: the caller's promise, the three parts make up `bytes`, and there is AVX.
+                return unsafe {
+                    plain(to, start);
+                    plain(to.add(bytes.len() - end.len()), end);
+                    whole_lines(rest.as_ptr(), to.add(start.len()), lines.len());
+                };
+            }
+            // SAFETY: the caller's promise.
+            unsafe { plain(to, bytes) }
+        }
+    )*};
+}
+
+copies! {
+    /// Writes lines that another core has read, asking for each well before its turn.
+    fn write(from, to, lines) {
+        const AHEAD: usize = 16;
+        // A long copy is part of a stream, whose next frame lies just behind it.
+        let claimed = if lines >= 128 { lines } else { lines.saturating_sub(AHEAD) };
+        (0..AHEAD.min(lines)).for_each(|line| x86::claim(to.add(line * LINE)));
+        for line in 0..claimed {
+            x86::claim(to.wrapping_add((line + AHEAD) * LINE));
+            x86::copy_line(from, to, line);
+        }
+        (claimed..lines).for_each(|line| x86::copy_line(from, to, line));
+    }
+
+    /// Writes past the caches, except to lines that `bytes` cover only in part. Nothing may
+    /// publish or touch them before [`settle`].
+    fn stream(from, to, lines) {
+        (0..lines).for_each(|line| x86::stream_line(from, to, line));
+    }
+
+    /// Reads what another core has written, in two halves at once: the CPU fetches ahead in each.
+    fn read(from, to, lines) {
+        let half = lines / 2;
+        for line in 0..half {
+            x86::copy_line(from, to, line);
+            x86::copy_line(from, to, half + line);
+        }
+        (2 * half..lines).for_each(|line| x86::copy_line(from, to, line));
+    }
+}
+
+/// Orders what this thread has streamed before its later stores.
+#[inline(always)]
+pub fn settle() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has it.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
+}
+
+/// An ordinary copy.
+///
+/// # Safety
+/// As for the copies above.
+#[inline(always)]
+pub unsafe fn plain(to: *mut u8, bytes: &[u8]) {
+    // SAFETY: the caller's promise.
+    unsafe { crate::copy(bytes.as_ptr(), to, bytes.len()) };
+}
+
+/// Assembly, since the compiler turns a loop of plain moves back into `memcpy`.
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::asm;
+
+    #[inline(always)]
+    pub fn claim(line: *mut u8) {
+        // SAFETY: a prefetch changes nothing and cannot fault. Old CPUs take it for a no-op.
+        unsafe { asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly)) }
+    }
+
+    macro_rules! line_moves {
+        ($($name:ident = $store:literal;)*) => {$(
+            /// Safety: both pointers are good for line number `line`, and `to` is aligned.
+            #[inline]
+            #[target_feature(enable = "avx")]
+            pub unsafe fn $name(from: *const u8, to: *mut u8, line: usize) {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    asm!(
+                        "vmovdqu {low}, [{from} + {at}]",
+                        "vmovdqu {high}, [{from} + {at} + 32]",
+                        concat!($store, " [{to} + {at}], {low}"),
+                        concat!($store, " [{to} + {at} + 32], {high}"),
+                        from = in(reg) from,
+                        to = in(reg) to,
+                        at = in(reg) line * super::LINE,
+                        low = out(ymm_reg) _,
+                        high = out(ymm_reg) _,
+                        options(nostack, preserves_flags),
+                    );
+                }
+            }
+        )*};
+    }
+    line_moves! {
+        copy_line = "vmovdqa";
+        stream_line = "vmovntdq";
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_copy_moves_the_bytes_and_no_others_at_any_alignment() {
+        let source: Vec<u8> = (0..2200).map(|n| (n % 251) as u8).collect();
+        let mut memory = vec![0; 2400];
+        for copy in [write, stream, read] {
+            for (from, to) in (0..2 * LINE).map(|n| (n % 37, n)) {
+                for len in [0, 1, 63, 64, 65, 128, 192, 1536, 1599, 2048, 2111] {
+                    let bytes = &source[from..from + len];
+                    memory.fill(0xff);
+                    // SAFETY: `memory` is longer than any offset and length together.
+                    unsafe { copy(memory[to..].as_mut_ptr(), bytes) };
+                    settle();
+                    assert_eq!(&memory[to..to + len], bytes);
+                    assert!(memory[..to].iter().chain(&memory[to + len..]).all(|&b| b == 0xff));
+                }
+            }
+        }
+    }
+}
