@@ -33,6 +33,9 @@ pub(crate) enum Arriving {
 impl Core {
     #[inline(never)]
     pub fn on_frame(&mut self, from: Peer, bytes: &[u8]) {
+        if self.take_plain_write(from, bytes).is_some() {
+            return;
+        }
         if Frame::decode(bytes).and_then(|(frame, body)| self.dispatch(from, frame, body)).is_none()
         {
             if self.stats.malformed == 0 {

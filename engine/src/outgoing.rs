@@ -4,15 +4,15 @@
 //! at once. The rest waits until the peer asks for it, or takes it through a window.
 
 use atomics::{Datatype, Op};
-use transport::{Access, Again, Notify, Peer, Transport, Window};
+use transport::{Access, Again, Buffer, Notify, Peer, Transport, Window};
 
 use crate::completion::wake;
 use crate::context::{Core, Waiter};
 use crate::link::{Captured, Stream};
-use crate::send::level;
+use crate::send::{SHORT, level};
 use crate::table::Id;
 use crate::wire::{self, Envelope, Frame, MAX_AHEAD, Offer};
-use crate::{Buffers, Context, Error, Flags, MAX_ATOMIC, MAX_INJECT, MAX_SPANS, Spans};
+use crate::{Buffers, Context, Error, Flags, MAX_ATOMIC, MAX_INJECT, MAX_SPANS, Span, Spans};
 
 /// An operation as the application describes it.
 #[derive(Clone, Debug)]
@@ -103,10 +103,15 @@ impl Outgoing {
             Action::Atomic(_, atomic) => atomic.result.clone().unwrap_or_default(),
             _ => request.local.clone(),
         };
+        Self::of(peer, request.context, request.flags, local)
+    }
+
+    #[inline]
+    fn of(peer: Peer, context: usize, flags: Flags, local: Buffers) -> Self {
         Self {
             peer,
-            context: request.context,
-            flags: request.flags,
+            context,
+            flags,
             local,
             unstarted: None,
             cursor: 0,
@@ -133,6 +138,37 @@ fn trimmed(spans: &Spans, len: usize) -> Spans {
 }
 
 impl<T: Transport> Context<T> {
+    /// [`submit`](Self::submit) for a write of `body` to `address` under `key`, if that is short,
+    /// carries no data word and finds the way clear.
+    #[inline]
+    pub fn try_write(
+        &mut self,
+        to: u64,
+        body: Buffer,
+        (address, key): (u64, u64),
+        flags: Flags,
+        context: usize,
+    ) -> bool {
+        let (core, len) = (&mut self.core, body.len());
+        let Some(peer) = core.known_peer(to) else { return false };
+        if len > SHORT || flags.contains(Flags::DATA) {
+            return false;
+        }
+        if core.is_short() || !core.links[peer].is_clear(flags) {
+            return false;
+        }
+        let span = Span { address, len: len as u64, key };
+        let head = Frame::plain_write(core.outgoing.next_id(), span);
+        let Ok(sent) = self.transport.send(peer, &head, body.bytes(), Notify::No) else {
+            return false;
+        };
+        core.stats.sent[sent.path as usize] += 1;
+        core.links[peer].open += 1;
+        core.outgoing.insert(Outgoing::of(peer, context, flags, Buffers::default()));
+        wake(&mut core.sleeper);
+        true
+    }
+
     /// Starts an operation, or queues it if the peer has no room. An inject is never queued: once
     /// accepted it must not depend on the application's polling.
     pub fn submit(&mut self, request: &Request) -> Result<(), Error> {

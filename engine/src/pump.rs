@@ -54,7 +54,10 @@ impl<T: Transport> Context<T> {
             Answer::Fetch(id) => return self.fetch(id),
             Answer::Release(id) => return self.release(id),
             Answer::Done { id, status } => {
-                self.emit(peer, &Frame::Done { id, status }, &[], Notify::No)
+                match self.transport.send_at_once(peer, &Frame::done(id, status), &[]) {
+                    Some(_) => return Ok(()),
+                    None => self.emit(peer, &Frame::Done { id, status }, &[], Notify::No),
+                }
             }
             Answer::Reply { id, ref bytes } => {
                 self.emit(peer, &Frame::Reply { id, offset: 0 }, bytes, Notify::No)

@@ -1,7 +1,7 @@
 //! Messages that fit one frame and find the way clear: no state, unless a completion has to wait.
 
 use transport::{Again, Buffer, MAX_FRAME, Notify, Peer, Sent, Token, Transport};
-use zerocopy::IntoBytes;
+use zerocopy::transmute;
 
 use crate::completion::wake;
 use crate::context::Waiter;
@@ -10,7 +10,7 @@ use crate::wire::{Envelope, Frame};
 use crate::{Action, Context, Error, Flags, MAX_INJECT, Request, total_len};
 
 /// So short that it goes whole on every path and to a throttling peer, without asking.
-const SHORT: usize = 256;
+pub(crate) const SHORT: usize = 256;
 
 const _: () = assert!(MAX_INJECT + transport::MAX_HEAD <= MAX_FRAME);
 
@@ -28,7 +28,7 @@ impl From<Again> for Error {
 }
 
 impl<T: Transport> Context<T> {
-    /// Injects a tagged message, if nothing counts it and the transport takes it in a few stores.
+    /// Injects a tagged message, if nothing counts it and the transport takes it at once.
     #[inline(always)]
     pub fn try_inject(&mut self, to: u64, body: Buffer, tag: u64, data: Option<u64>) -> bool {
         let Some(peer) = self.core.known_peer(to) else { return false };
@@ -40,8 +40,10 @@ impl<T: Transport> Context<T> {
         let [first, tag] = Envelope { space: Space::Tagged, tag, data }.whole();
         let (transport, body) = (&mut self.transport, body.bytes());
         let path = match data {
-            None => transport.send_at_once(peer, [first, tag].as_bytes(), body),
-            Some(data) => transport.send_at_once(peer, [first, tag, data.into()].as_bytes(), body),
+            None => transport.send_at_once::<16>(peer, &transmute!([first, tag]), body),
+            Some(data) => {
+                transport.send_at_once::<24>(peer, &transmute!([first, tag, data.into()]), body)
+            }
         };
         path.map(|path| self.core.stats.sent[path as usize] += 1).is_some()
     }

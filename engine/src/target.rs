@@ -12,7 +12,7 @@ use crate::incoming::Role;
 use crate::link::{Answer, Captured};
 use crate::memory::Admitted;
 use crate::table::Id;
-use crate::wire::{Access, Offer};
+use crate::wire::{Access, Frame, Offer};
 use crate::{Completion, Error, Flags, MAX_ATOMIC};
 
 impl Core {
@@ -38,6 +38,23 @@ impl Core {
 
     fn acknowledge(&mut self, to: Peer, id: Id, result: Result<(), Error>) {
         self.links.answer(to, Answer::Done { id, status: Error::encode(result) });
+    }
+
+    /// [`on_write`](Self::on_write), if `frame` is all of a plain write that the region used last
+    /// admits. Otherwise nothing has changed.
+    #[inline(always)]
+    pub fn take_plain_write(&mut self, from: Peer, frame: &[u8]) -> Option<()> {
+        let (id, span, body) = Frame::decode_plain_write(frame)?;
+        let region = self.recent_region.as_ref().filter(|recent| recent.key == span.key)?;
+        let place = region.admit(&span, Flags::REMOTE_WRITE).ok()?;
+        region.enter().ok()?;
+        place.fill_from_frame(body);
+        region.leave();
+        region.count_write();
+        self.links[from].arriving = Arriving::Nowhere;
+        self.acknowledge(from, id, Ok(()));
+        self.report_access(from, Flags::RMA | Flags::REMOTE_WRITE, body.len(), None);
+        Some(())
     }
 
     pub fn on_write(&mut self, from: Peer, access: &Access, body: &[u8]) {

@@ -231,6 +231,27 @@ impl Frame {
         Some((words.envelope(TAGGED | flags & HAS_DATA)?, words.0))
     }
 
+    /// All of a `Done` frame.
+    #[inline(always)]
+    pub fn done(id: Id, status: u8) -> [u8; 8] {
+        first_word(DONE, status, id).to_le_bytes()
+    }
+
+    /// The head of a `Write` of one span, with no data word and no window.
+    #[inline(always)]
+    pub fn plain_write(id: Id, span: Span) -> [U64; 4] {
+        [first_word(WRITE, 1, id), span.address, span.len, span.key].map(U64::new)
+    }
+
+    /// The id, span and body of such a frame, if it holds all of the span's bytes.
+    #[inline(always)]
+    pub fn decode_plain_write(bytes: &[u8]) -> Option<(Id, Span, &[u8])> {
+        let mut words = Words(bytes);
+        let (WRITE, 1, id) = words.first()? else { return None };
+        let span = Span { address: words.next()?, len: words.next()?, key: words.next()? };
+        (span.len == words.0.len() as u64).then_some((id, span, words.0))
+    }
+
     #[inline(always)]
     pub fn decode(bytes: &[u8]) -> Option<(Self, &[u8])> {
         let mut words = Words(bytes);

@@ -104,6 +104,23 @@ impl Endpoint {
             )
     }
 
+    /// The whole of an RMA write to an address and key, if it is a short one that finds the way clear.
+    #[inline(never)]
+    pub fn try_write(
+        &self,
+        to: u64,
+        body: Buffer,
+        at: (u64, u64),
+        flags: u64,
+        context: usize,
+    ) -> bool {
+        flags & FI_TRIGGER == 0
+            && self.worker.permits(FI_SEND)
+            && self.worker.context.try_lock().is_some_and(|mut engine| {
+                engine.try_write(to, body, at, Flags::from_bits_retain(flags), context)
+            })
+    }
+
     /// The whole of posting a receive, if it is a plain one that no message waits for.
     #[inline(always)]
     pub fn try_receive(

@@ -51,6 +51,22 @@ fn span(local: &[Buffer], address: u64, key: u64) -> Spans {
 }
 
 #[inline(always)]
+unsafe fn write_one(
+    ep: &Endpoint,
+    body: Buffer,
+    peer: u64,
+    (at, key): (u64, u64),
+    flags: u64,
+    context: Mut,
+) -> Result {
+    if ep.try_write(peer, body, (at, key), flags | FI_RMA, context as usize) {
+        return Ok(());
+    }
+    // SAFETY: see `transfer`.
+    unsafe { transfer(ep, &[body], peer, span(&[body], at, key), 0, flags, context) }
+}
+
+#[inline(always)]
 unsafe fn transfer_msg(ep: &Endpoint, msg: *const fi_msg_rma, flags: u64) -> Result {
     // SAFETY: see `transfer`.
     unsafe {
@@ -82,8 +98,7 @@ calls! {
     }
 
     fn write(ep, start: Const, len: usize, _: Mut, peer: u64, at: u64, key: u64, context: Mut) {
-        let local = &[buffer(start, len)?];
-        transfer(ep, local, peer, span(local, at, key), 0, FI_WRITE | defaults(ep), context)
+        write_one(ep, buffer(start, len)?, peer, (at, key), FI_WRITE | defaults(ep), context)
     }
 
     fn writev(
@@ -106,8 +121,7 @@ calls! {
     }
 
     fn inject(ep, start: Const, len: usize, peer: u64, at: u64, key: u64) {
-        let local = &[buffer(start, len)?];
-        transfer(ep, local, peer, span(local, at, key), 0, FI_WRITE | INJECT, null_mut())
+        write_one(ep, buffer(start, len)?, peer, (at, key), FI_WRITE | INJECT, null_mut())
     }
 
     fn injectdata(ep, start: Const, len: usize, data: u64, peer: u64, at: u64, key: u64) {

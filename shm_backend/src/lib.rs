@@ -179,8 +179,13 @@ impl Transport for Shm {
     }
 
     #[inline(always)]
-    fn send_at_once(&mut self, to: Peer, head: &[u8], body: &[u8]) -> Option<Path> {
-        let link = self.links.get_mut(to).filter(|_| head.len() + body.len() <= ring::ONE_LINE)?;
+    fn send_at_once<const N: usize>(
+        &mut self,
+        to: Peer,
+        head: &[u8; N],
+        body: &[u8],
+    ) -> Option<Path> {
+        let link = self.links.get_mut(to).filter(|_| N + body.len() <= ring::ONE_LINE)?;
         link.push_to_ring(head, body).map(|_| Path::Shm)
     }
 

@@ -95,6 +95,13 @@ impl Buffer {
     }
 }
 
+/// Copies as much of `from` as fits to the start of `to`, as [`copy`] does.
+#[inline(always)]
+pub fn copy_slice(from: &[u8], to: &mut [u8]) {
+    // SAFETY: the length fits both.
+    unsafe { copy(from.as_ptr(), to.as_mut_ptr(), from.len().min(to.len())) };
+}
+
 /// [`ptr::copy`], without a call for the few words that most messages are.
 ///
 /// # Safety

@@ -26,7 +26,7 @@ use std::time::{Duration, Instant};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 pub use address::{Address, Identity, random};
-pub use buffer::{Buffer, copy};
+pub use buffer::{Buffer, copy, copy_slice};
 pub use fault::Fault;
 pub use lock::{Guard, Lock, Overlap, Threading};
 pub use mux::Mux;
@@ -195,9 +195,14 @@ pub trait Transport {
         notify: Notify,
     ) -> Result<Sent, Again>;
 
-    /// [`send`](Self::send) with [`Notify::No`], if that takes only a few stores.
+    /// [`send`](Self::send) with [`Notify::No`], if the frame is tiny and nothing is in its way.
     #[inline(always)]
-    fn send_at_once(&mut self, _to: Peer, _head: &[u8], _body: &[u8]) -> Option<Path> {
+    fn send_at_once<const N: usize>(
+        &mut self,
+        _to: Peer,
+        _head: &[u8; N],
+        _body: &[u8],
+    ) -> Option<Path> {
         None
     }
 

@@ -83,9 +83,16 @@ impl<L: Transport, N: Transport> Transport for Mux<L, N> {
     }
 
     #[inline(always)]
-    fn send_at_once(&mut self, to: Peer, head: &[u8], body: &[u8]) -> Option<Path> {
-        let local = self.local.as_mut().filter(|_| to.0 & 1 == 0)?;
-        local.send_at_once(Peer(to.0 >> 1), head, body)
+    fn send_at_once<const LEN: usize>(
+        &mut self,
+        to: Peer,
+        head: &[u8; LEN],
+        body: &[u8],
+    ) -> Option<Path> {
+        match to.0 & 1 {
+            0 => self.local.as_mut()?.send_at_once(Peer(to.0 >> 1), head, body),
+            _ => self.network.as_mut().ok()?.send_at_once(Peer(to.0 >> 1), head, body),
+        }
     }
 
     #[inline(always)]

@@ -19,8 +19,8 @@ use std::time::{Duration, Instant};
 use settings::Settings;
 use transport::fork::Owner;
 use transport::{
-    Access, Address, Again, Buffer, Copied, Fault, Identity, Limits, Notify, Peer, Sent, Sink,
-    Token, Transport, Window,
+    Access, Address, Again, Buffer, Copied, Fault, Identity, Limits, Notify, Path, Peer, Sent,
+    Sink, Token, Transport, Window,
 };
 use verbs_device::{LocalPort, NoPort, Port, choose, survey};
 use zerocopy::{Immutable, IntoBytes};
@@ -149,6 +149,17 @@ impl Transport for Verbs {
         let Driver { protocol, adapter, .. } = &mut *self.shared.driver.lock();
         let path = protocol.send(to, head.as_bytes(), body, notify, &mut adapter.queues)?;
         Ok(Sent { path, pending: notify != Notify::No })
+    }
+
+    #[inline(never)]
+    fn send_at_once<const N: usize>(
+        &mut self,
+        to: Peer,
+        head: &[u8; N],
+        body: &[u8],
+    ) -> Option<Path> {
+        let Driver { protocol, adapter, .. } = &mut *self.shared.driver.try_lock()?;
+        protocol.send_at_once(to, head, body, &mut adapter.queues).map(|()| Path::Ud)
     }
 
     #[inline(always)]

@@ -205,6 +205,11 @@ impl Wire for Queues {
     }
 
     #[inline(always)]
+    fn send_tiny(&mut self, route: Route, packet: &[u8]) -> Option<()> {
+        self.ud.send_inline(self.routes.known_handle(route)?, route.queue_pair, packet)
+    }
+
+    #[inline(always)]
     fn send_rc(&mut self, link: LinkId, header: &Header, body: &[u8]) -> Result<(), Full> {
         self.rc.send(link, header, body)
     }

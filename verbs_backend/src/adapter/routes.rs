@@ -50,6 +50,11 @@ impl Routes {
         known.handle.as_ref()
     }
 
+    #[inline(always)]
+    pub fn known_handle(&self, route: Route) -> Option<&AddressHandle> {
+        self.known.get(route.port as usize)?.handle.as_ref()
+    }
+
     pub fn path(&self, route: Route) -> &verbs_device::Route {
         &self.known[route.port as usize].path
     }

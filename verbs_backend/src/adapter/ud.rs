@@ -126,6 +126,34 @@ impl Ud {
         Ok(())
     }
 
+    /// Sends a packet, if it goes inline and is not the one to signal.
+    #[inline(always)]
+    pub fn send_inline(
+        &mut self,
+        to: &AddressHandle,
+        queue_pair: u32,
+        packet: &[u8],
+    ) -> Option<()> {
+        let next = Count { sends: self.posted.sends.wrapping_add(1), ..self.posted };
+        if next.since(self.completed).sends > self.depth
+            || next.since(self.signalled).sends >= self.signal_every
+            || packet.len() > self.inline
+            || self.is_broken()
+        {
+            return None;
+        }
+        self.posted = next;
+        let id =
+            Tag { kind: Tag::UD_SEND, index: next.buffers, life: self.life, count: next.sends };
+        let spans = &[Span::unregistered(packet)];
+        let work = Work { id: id.id(), spans, signalled: false, inline: true };
+        // SAFETY: address handles outlive the queue pair, and the bytes are copied at once.
+        if let Err(error) = unsafe { self.qp.send(to, queue_pair, QKEY, work) } {
+            self.fail(&error);
+        }
+        Some(())
+    }
+
     #[inline(always)]
     pub fn sent(&mut self, tag: Tag, status: Status) {
         if tag.life == self.life {

@@ -3,7 +3,8 @@
 //! A segment is resent only on evidence: something sent after it has arrived, be that another
 //! segment or a probe. A peer that is merely slow costs probes, never data.
 
-use transport::{Again, Notify, Path, Peer};
+use transport::{Again, MAX_HEAD, Notify, Path, Peer};
+use zerocopy::{Immutable, IntoBytes};
 
 use super::store::{self, List, NONE};
 use super::{Event, Full, Protocol, State, Wire, before};
@@ -19,6 +20,11 @@ const LEAST_PACE: u8 = 8;
 const QUEUE_SEGMENTS: u32 = 2 * MAX_WINDOW as u32;
 /// Past this many unacknowledged bytes in all, only empty queues take a frame.
 const QUEUE_BYTES: usize = 8 << 20;
+/// An adapter acknowledges each RC send with a packet of its own, which doubles what a message of
+/// up to this length costs. Our acknowledgements on UD are shared by many.
+const SHORT: usize = 256 + MAX_HEAD;
+/// The longest frame that `send_at_once` takes.
+const TINY: usize = 64;
 
 /// `acked <= sent <= next`, in the order of sequence numbers.
 pub struct Outbound {
@@ -40,7 +46,7 @@ pub struct Outbound {
     resends: u32,
     /// The end of the latest segment that asked for a prompt acknowledgement.
     asked: u32,
-    /// While RC is up, it carries the segments from here on.
+    /// While RC is up, the segments in flight from here on went by it, and earlier ones by UD.
     rc_from: u32,
     granted: u8,
     /// The window that the network has borne.
@@ -95,6 +101,29 @@ impl Outbound {
         self.rc_from = self.sent;
     }
 
+    /// Whether a short frame may go by UD beside a connection: it would overtake what is on that.
+    #[inline(always)]
+    fn rc_is_empty(&self) -> bool {
+        self.rc_from == self.sent
+    }
+
+    #[inline(always)]
+    fn window(&self) -> u32 {
+        self.granted.min(self.pace).into()
+    }
+
+    /// After a pause, an old grant says nothing of today's buffers.
+    #[inline(always)]
+    fn forget_grant(&mut self) {
+        self.granted = self.granted.min(FIRST_WINDOW);
+    }
+
+    /// Whether a segment that ends at `end` fills the window far enough to ask for news.
+    #[inline(always)]
+    fn should_ask(&self, end: u32) -> bool {
+        2 * end.wrapping_sub(self.acked) >= self.window().max(4) && !before(self.acked, self.asked)
+    }
+
     /// Whatever was in flight goes again. The receiver drops what it has already.
     pub fn leave_rc(&mut self) {
         (self.sent, self.asked, self.unsent) = (self.acked, self.acked, self.frames.first);
@@ -134,32 +163,88 @@ impl Protocol {
             return Err(Again);
         }
 
+        // A frame with no body may announce the end of an RDMA write, and so has to follow it.
+        let short = self.config.ud_data && segments == 1 && len <= SHORT && !body.is_empty();
         let (id, parcel) = self.store.take();
         parcel.bytes.reserve_exact(len.next_multiple_of(64));
         parcel.bytes.extend_from_slice(head);
         parcel.bytes.extend_from_slice(body);
         parcel.start = out.next;
         out.next = out.next.wrapping_add(segments);
-        (parcel.end, parcel.notify) = (out.next, notify);
+        (parcel.end, parcel.notify, parcel.short) = (out.next, notify, short);
         self.store.push(&mut out.frames, id);
         self.unacked_bytes += len;
         if out.unsent == NONE {
             out.unsent = id;
         }
 
-        let on_rc = remote.linking.up().is_some();
+        let on_rc = remote.linking.up().is_some() && !(short && out.rc_is_empty());
         if self.timers.start(to, &mut remote.timer) && !on_rc {
-            // An old grant says nothing of today's buffers.
-            out.granted = out.granted.min(FIRST_WINDOW);
+            out.forget_grant();
         }
         remote.linking.active_at = self.now;
-        if !on_rc && remote.linking.warm(segments, self.config.ud_data) {
+        if remote.linking.up().is_none() && remote.linking.warm(segments, self.config.ud_data) {
             remote.make_ready(to, &mut self.ready);
         }
         if self.transmit(to, wire).is_err() {
             self.peers[to.index()].make_ready(to, &mut self.ready);
         }
         Ok(if on_rc || !self.config.ud_data { Path::Rc } else { Path::Ud })
+    }
+
+    /// [`send`](Self::send) for a tiny frame that wants no news, if it can go by UD now,
+    /// to a peer that knows us. The packet leaves first, and is then kept in case it is lost.
+    #[inline(always)]
+    pub fn send_at_once<const N: usize>(
+        &mut self,
+        to: Peer,
+        head: &[u8; N],
+        body: &[u8],
+        wire: &mut impl Wire,
+    ) -> Option<()> {
+        #[derive(IntoBytes, Immutable)]
+        #[repr(C)]
+        struct Tiny(Header, [u8; TINY]);
+
+        let (remote, len) = (self.peers.get_mut(to.index())?, N + body.len());
+        let (out, end) = (&remote.outbound, remote.outbound.next.wrapping_add(1));
+        if body.is_empty() || len > TINY || !self.config.ud_data || !remote.confirmed {
+            return None;
+        }
+        if out.sent != out.next || !out.rc_is_empty() || remote.state == State::Lost {
+            return None;
+        }
+        if out.next.wrapping_sub(out.acked) >= out.window() {
+            return None;
+        }
+        let asks = out.should_ask(end);
+        let flags = if asks { flag::LAST | flag::PROMPT } else { flag::LAST };
+        let mut packet = Tiny(remote.header(kind::DATA, flags, out.next, &self.crowd), [0; TINY]);
+        packet.1[..N].copy_from_slice(head);
+        transport::copy_slice(body, &mut packet.1[N..]);
+        wire.send_tiny(remote.route, &packet.as_bytes()[..size_of::<Header>() + len])?;
+
+        let (id, parcel) = self.store.take();
+        parcel.bytes.extend_from_slice(&packet.1);
+        parcel.bytes.truncate(len);
+        let out = &mut remote.outbound;
+        (parcel.start, parcel.end, parcel.notify, parcel.short) = (out.next, end, Notify::No, true);
+        self.store.push(&mut out.frames, id);
+        (out.next, out.sent, out.rc_from) = (end, end, end);
+        if asks {
+            out.asked = end;
+        }
+        if self.timers.start(to, &mut remote.timer) {
+            out.forget_grant();
+        }
+        self.unacked_bytes += len;
+        self.counters.ud_packets += 1;
+        remote.inbound.reported();
+        remote.linking.active_at = self.now;
+        if remote.linking.up().is_none() && remote.linking.warm(1, true) {
+            remote.make_ready(to, &mut self.ready);
+        }
+        Some(())
     }
 
     /// Sends what was lost, and then what the window allows.
@@ -171,13 +256,12 @@ impl Protocol {
         let remote = &mut self.peers[peer.index()];
         while remote.outbound.unsent != NONE {
             let out = &remote.outbound;
-            let window = u32::from(out.granted.min(out.pace));
             let flight = out.sent.wrapping_sub(out.acked);
-            let link = remote.linking.up();
-            if flight >= window || (link.is_none() && !self.config.ud_data) {
+            let frame = &self.store[out.unsent];
+            let link = remote.linking.up().filter(|_| !(frame.short && out.rc_is_empty()));
+            if flight >= out.window() || (link.is_none() && !self.config.ud_data) {
                 break;
             }
-            let frame = &self.store[out.unsent];
             let segment = usize::from(remote.segment);
             let mut bytes = &frame.bytes[out.sent.wrapping_sub(frame.start) as usize * segment..];
             let (mut end, mut flags) = (frame.end, flag::LAST);
@@ -185,8 +269,7 @@ impl Protocol {
                 (bytes, end, flags) = (&bytes[..segment], out.sent.wrapping_add(1), 0);
             }
             let awaited = flags != 0 && frame.notify != Notify::No;
-            let filling = 2 * end.wrapping_sub(out.acked) >= window.max(4);
-            if awaited || (filling && !before(out.acked, out.asked)) {
+            if awaited || out.should_ask(end) {
                 flags |= flag::PROMPT;
             }
 
@@ -205,6 +288,7 @@ impl Protocol {
                 };
                 wire.send_ud(remote.route, &header, card, bytes)?;
                 self.counters.ud_packets += 1;
+                remote.outbound.rc_from = end;
             }
 
             remote.inbound.reported();

@@ -23,6 +23,8 @@ pub struct Parcel {
     pub next: Id,
     /// As in the header that it came with.
     pub flags: u8,
+    /// A frame to send that is better off on UD.
+    pub short: bool,
     pub notify: Notify,
 }
 
@@ -71,8 +73,8 @@ impl Store {
     #[cold]
     fn grow(&mut self) {
         self.free = self.parcels.len() as Id;
-        let (bytes, notify) = (Vec::new(), Notify::No);
-        self.parcels.push(Parcel { bytes, start: 0, end: 0, next: NONE, flags: 0, notify });
+        let (bytes, short, notify) = (Vec::new(), false, Notify::No);
+        self.parcels.push(Parcel { bytes, start: 0, end: 0, next: NONE, flags: 0, short, notify });
     }
 
     #[inline(always)]

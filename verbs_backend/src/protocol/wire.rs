@@ -1,6 +1,7 @@
 //! What the protocol asks of an adapter, real or simulated.
 
 use transport::{Fault, Peer, Token};
+use zerocopy::FromBytes;
 
 use crate::packet::{Card, Header, LinkEnd, Location};
 
@@ -36,6 +37,12 @@ pub trait Wire {
         card: Option<&Card>,
         body: &[u8],
     ) -> Result<(), Full>;
+
+    /// [`send_ud`](Self::send_ud) for a whole packet with no card, if that takes no buffer.
+    fn send_tiny(&mut self, route: Route, packet: &[u8]) -> Option<()> {
+        let (header, body) = Header::ref_from_prefix(packet).ok()?;
+        self.send_ud(route, header, None, body).ok()
+    }
 
     fn send_rc(&mut self, link: LinkId, header: &Header, body: &[u8]) -> Result<(), Full>;
 

@@ -128,7 +128,13 @@ impl End {
         while *number < total {
             let (head, body) = frame(*number).split_at(1);
             let notify = notify(*number as Token);
-            let Ok(sent) = self.verbs.send(to, head, body, notify) else { return false };
+            let at_once =
+                (notify == Notify::No).then(|| self.verbs.send_at_once(to, &[head[0]], body));
+            let sent = match at_once.flatten() {
+                Some(path) => Ok(transport::Sent { path, pending: false }),
+                None => self.verbs.send(to, head, body, notify),
+            };
+            let Ok(sent) = sent else { return false };
             assert_eq!(sent.pending, notify != Notify::No);
             self.paths.push(sent.path);
             *number += 1;

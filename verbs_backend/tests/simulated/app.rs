@@ -78,10 +78,10 @@ impl App {
                 let len = stream.size.unwrap_or(varied);
                 let head = [*next, me as u32, len as u32].map(u32::to_le_bytes);
                 let notify = (stream.notify)(self.tokens);
-                if protocol
-                    .send(*peer, head.as_flattened(), body(*next, len), notify, wire)
-                    .is_err()
-                {
+                let (head, body): ([u8; HEAD], _) = (zerocopy::transmute!(head), body(*next, len));
+                let went = notify == Notify::No
+                    && protocol.send_at_once(*peer, &head, body, wire).is_some();
+                if !went && protocol.send(*peer, &head, body, notify, wire).is_err() {
                     break;
                 }
                 match notify {

@@ -11,7 +11,7 @@ const RC_ONLY: Setup = Setup { ud: false, ..Setup::BOTH };
 #[test]
 fn a_busy_peer_is_promoted_and_a_quiet_one_is_not() {
     let mut world = World::new(0, [Setup::BOTH; 3]);
-    world.send(0, 1, Stream::of(1000, 64));
+    world.send(0, 1, Stream::of(1000, 600));
     world.send(0, 2, Stream::of(8, 64));
     world.settle(SECOND);
     world.assert_complete();
@@ -19,6 +19,27 @@ fn a_busy_peer_is_promoted_and_a_quiet_one_is_not() {
     assert!(world.total(|c| c.rc_packets) > 900);
     let peer = world.connect(0, 1).unwrap();
     assert!(world.nodes[0].protocol.limits(peer).prefer_copy);
+}
+
+#[test]
+fn short_messages_keep_to_ud_beside_a_connection_unless_they_would_overtake() {
+    let mut world = World::new(0, [Setup::BOTH; 2]);
+    let mut by_rc = |streams: &[Stream]| {
+        let before = world.total(|c| c.rc_packets);
+        for &stream in streams {
+            world.send(0, 1, stream);
+        }
+        world.settle(SECOND);
+        world.assert_complete();
+        assert_eq!((world.nodes[0].wire.links(), world.total(|c| c.ud_resent)), (1, 0));
+        world.total(|c| c.rc_packets) - before
+    };
+    assert_eq!(by_rc(&[Stream::of(1000, 40)]), 0);
+    assert_eq!(by_rc(&[Stream::of(1, 600), Stream::of(5, 40)]), 6);
+    assert_eq!(by_rc(&[Stream::of(100, 384)]), 0);
+    // Twelve bytes are a head and no body.
+    assert_eq!(by_rc(&[Stream::of(3, 12)]), 3);
+    assert!(world.total(|c| c.ud_acks) < 1100 / 8);
 }
 
 #[test]
