@@ -73,7 +73,7 @@ impl Endpoint {
         self.receive_flags.load(Relaxed)
     }
 
-    /// The whole of a tagged inject, if it takes only a few stores.
+    /// The whole of a tagged inject, if the transport takes it at once.
     #[inline(always)]
     pub fn try_inject(&self, to: u64, body: Buffer, tag: u64, data: Option<u64>) -> bool {
         self.worker.permits(FI_SEND)

@@ -42,17 +42,39 @@ unsafe fn send_short(
     unsafe { send(ep, to, &[body], tag, data, SEND | flags, context) }
 }
 
-/// Out of line, like the next, so that the shortest injects have no registers to save.
-#[inline(never)]
-unsafe fn inject_plain(ep: &Endpoint, to: u64, body: Buffer, tag: u64) -> Result {
+/// The whole of an inject, if it is a tiny one that finds the way clear.
+#[inline(always)]
+unsafe fn try_inject(
+    ep: &Endpoint,
+    (start, len): (Const, usize),
+    to: u64,
+    tag: u64,
+    data: Option<u64>,
+) -> bool {
     // SAFETY: see `transfer`.
-    unsafe { send_short(ep, to, body, tag, 0, INJECT, null_mut()) }
+    let body = || unsafe { Buffer::new(start.cast(), len) };
+    len <= 64 && !start.is_null() && ep.try_inject(to, body(), tag, data)
+}
+
+/// Out of line, like the next, to keep them out of the way of the tiny ones.
+#[inline(never)]
+unsafe fn inject_plain(ep: &Endpoint, start: Const, len: usize, to: u64, tag: u64) -> Result {
+    // SAFETY: see `transfer`.
+    unsafe { send_short(ep, to, buffer(start, len)?, tag, 0, INJECT, null_mut()) }
 }
 
 #[inline(never)]
-unsafe fn inject_with_data(ep: &Endpoint, to: u64, body: Buffer, tag: u64, data: u64) -> Result {
+unsafe fn inject_with_data(
+    ep: &Endpoint,
+    start: Const,
+    len: usize,
+    data: u64,
+    to: u64,
+    tag: u64,
+) -> Result {
+    let flags = INJECT | FI_REMOTE_CQ_DATA;
     // SAFETY: see `transfer`.
-    unsafe { send_short(ep, to, body, tag, data, INJECT | FI_REMOTE_CQ_DATA, null_mut()) }
+    unsafe { send_short(ep, to, buffer(start, len)?, tag, data, flags, null_mut()) }
 }
 
 calls! {
@@ -103,15 +125,16 @@ calls! {
     }
 
     fn inject(ep, start: Const, len: usize, to: u64, tag: u64) {
-        let body = buffer(start, len)?;
-        if ep.try_inject(to, body, tag, None) { Ok(()) } else { inject_plain(ep, to, body, tag) }
+        if try_inject(ep, (start, len), to, tag, None) {
+            return Ok(());
+        }
+        inject_plain(ep, start, len, to, tag)
     }
 
     fn injectdata(ep, start: Const, len: usize, data: u64, to: u64, tag: u64) {
-        let body = buffer(start, len)?;
-        if ep.try_inject(to, body, tag, Some(data)) {
+        if try_inject(ep, (start, len), to, tag, Some(data)) {
             return Ok(());
         }
-        inject_with_data(ep, to, body, tag, data)
+        inject_with_data(ep, start, len, data, to, tag)
     }
 }

@@ -102,6 +102,20 @@ pub fn copy_slice(from: &[u8], to: &mut [u8]) {
     unsafe { copy(from.as_ptr(), to.as_mut_ptr(), from.len().min(to.len())) };
 }
 
+/// Makes `to` hold the first `len` of `bytes`. A copy of fixed length needs no call.
+#[inline(always)]
+pub fn refill<const N: usize>(to: &mut Vec<u8>, bytes: &[u8; N], len: usize) {
+    to.clear();
+    if to.capacity() < N {
+        to.reserve_exact(N);
+    }
+    // SAFETY: there is room for `N` bytes, and all of them are written.
+    unsafe {
+        to.as_mut_ptr().cast::<[u8; N]>().write(*bytes);
+        to.set_len(len.min(N));
+    }
+}
+
 /// [`ptr::copy`], without a call for the few words that most messages are.
 ///
 /// # Safety
@@ -114,7 +128,8 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         let last = len - size_of::<T>();
         // SAFETY: both lie within `len`, and are read before either is written.
         unsafe {
-            let [start, end] = [from, from.add(last)].map(|at| at.cast::<T>().read_unaligned());
+            let start = from.cast::<T>().read_unaligned();
+            let end = from.add(last).cast::<T>().read_unaligned();
             to.cast::<T>().write_unaligned(start);
             to.add(last).cast::<T>().write_unaligned(end);
         }
@@ -126,7 +141,7 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         }
         match len {
             65.. => ptr::copy(from, to, len),
-            33.. => ends::<[u128; 2]>(from, to, len),
+            33.. => ends::<(u128, u128)>(from, to, len),
             17.. => ends::<u128>(from, to, len),
             4.. => ends::<u32>(from, to, len),
             2.. => ends::<u16>(from, to, len),

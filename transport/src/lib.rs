@@ -26,7 +26,7 @@ use std::time::{Duration, Instant};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 pub use address::{Address, Identity, random};
-pub use buffer::{Buffer, copy, copy_slice};
+pub use buffer::{Buffer, copy, copy_slice, refill};
 pub use fault::Fault;
 pub use lock::{Guard, Lock, Overlap, Threading};
 pub use mux::Mux;

@@ -151,7 +151,7 @@ impl Transport for Verbs {
         Ok(Sent { path, pending: notify != Notify::No })
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn send_at_once<const N: usize>(
         &mut self,
         to: Peer,

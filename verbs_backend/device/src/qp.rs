@@ -226,7 +226,7 @@ impl UdQp {
 
     /// # Safety
     /// `to` must outlive the work. The spans must be readable, and stay so unless it is inline.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn send(
         &self,
         to: &AddressHandle,

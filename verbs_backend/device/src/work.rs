@@ -69,7 +69,7 @@ pub(crate) type PostReceive<Q> =
 /// # Safety
 /// `post` belongs to the live `qp`, `target` suits `opcode`, and the memory is the adapter's until
 /// the work is over.
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn post_send(
     post: PostSend,
     qp: *mut abi::ibv_qp,
@@ -131,10 +131,14 @@ pub(crate) unsafe fn post_receives<Q>(
 }
 
 /// Drivers disagree on the code for a full queue: mlx4's shared one says -1, and sets no `errno`.
-#[inline]
+#[inline(always)]
 fn posted(call: &'static str, code: i32) -> Result<()> {
+    if code == 0 { Ok(()) } else { refused(call, code) }
+}
+
+#[cold]
+fn refused(call: &'static str, code: i32) -> Result<()> {
     match code {
-        0 => Ok(()),
         -1 => Err(Error::QueueFull),
         _ if matches!(code.saturating_abs(), libc::ENOMEM | libc::ENOSPC) => Err(Error::QueueFull),
         _ => check(call, code),

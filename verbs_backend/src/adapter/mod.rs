@@ -206,7 +206,7 @@ impl Wire for Queues {
 
     #[inline(always)]
     fn send_tiny(&mut self, route: Route, packet: &[u8]) -> Option<()> {
-        self.ud.send_inline(self.routes.known_handle(route)?, route.queue_pair, packet)
+        self.ud.send_tiny(self.routes.known_handle(route)?, route.queue_pair, packet)
     }
 
     #[inline(always)]

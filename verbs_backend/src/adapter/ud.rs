@@ -8,11 +8,11 @@ use std::time::Instant;
 use verbs_device::{
     AddressHandle, Completion, Cq, Pool, Port, QueueSizes, Result, Span, Status, UdQp, Work,
 };
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::{SETTLE, Tag, stage};
 use crate::packet::Header;
-use crate::protocol::Full;
+use crate::protocol::{Full, TINY_PACKET};
 
 pub const RECEIVES: u32 = 384;
 const SENDS: u32 = 128;
@@ -45,6 +45,8 @@ pub struct Ud {
     inline: usize,
     depth: u16,
     signal_every: u16,
+    /// How many more tiny packets surely have room, and come before the next signal.
+    tiny_left: u16,
     posted: Count,
     signalled: Count,
     completed: Count,
@@ -69,6 +71,7 @@ impl Ud {
             inline: sizes.inline as usize,
             depth: sizes.sends as u16,
             signal_every: (sizes.sends as u16).div_ceil(4),
+            tiny_left: 0,
             posted: Count::default(),
             signalled: Count::default(),
             completed: Count::default(),
@@ -113,6 +116,10 @@ impl Ud {
         if signalled {
             self.signalled = self.posted;
         }
+        if self.inline >= TINY_PACKET {
+            let until_signal = self.signal_every - 1 - self.posted.since(self.signalled).sends;
+            self.tiny_left = until_signal.min(self.depth - 1 - busy.sends);
+        }
         let Count { sends: count, buffers: index } = self.posted;
         let id = Tag { kind: Tag::UD_SEND, index, life: self.life, count }.id();
         let spans = &spans[..if inline && !body.is_empty() { 2 } else { 1 }];
@@ -126,25 +133,17 @@ impl Ud {
         Ok(())
     }
 
-    /// Sends a packet, if it goes inline and is not the one to signal.
+    /// Sends a packet of up to [`TINY_PACKET`] bytes, if there is room.
     #[inline(always)]
-    pub fn send_inline(
-        &mut self,
-        to: &AddressHandle,
-        queue_pair: u32,
-        packet: &[u8],
-    ) -> Option<()> {
-        let next = Count { sends: self.posted.sends.wrapping_add(1), ..self.posted };
-        if next.since(self.completed).sends > self.depth
-            || next.since(self.signalled).sends >= self.signal_every
-            || packet.len() > self.inline
-            || self.is_broken()
-        {
-            return None;
-        }
-        self.posted = next;
-        let id =
-            Tag { kind: Tag::UD_SEND, index: next.buffers, life: self.life, count: next.sends };
+    pub fn send_tiny(&mut self, to: &AddressHandle, queue_pair: u32, packet: &[u8]) -> Option<()> {
+        debug_assert!(packet.len() <= TINY_PACKET);
+        let Some(left) = self.tiny_left.checked_sub(1) else {
+            return self.send_counted(to, queue_pair, packet);
+        };
+        self.tiny_left = left;
+        self.posted.sends = self.posted.sends.wrapping_add(1);
+        // Only a failure completes it, and then the counts start afresh.
+        let id = Tag { kind: Tag::UD_SEND, index: 0, life: self.life, count: 0 };
         let spans = &[Span::unregistered(packet)];
         let work = Work { id: id.id(), spans, signalled: false, inline: true };
         // SAFETY: address handles outlive the queue pair, and the bytes are copied at once.
@@ -152,6 +151,12 @@ impl Ud {
             self.fail(&error);
         }
         Some(())
+    }
+
+    #[cold]
+    fn send_counted(&mut self, to: &AddressHandle, queue_pair: u32, packet: &[u8]) -> Option<()> {
+        let (header, body) = Header::ref_from_prefix(packet).ok()?;
+        self.send(to, queue_pair, header, &[], body).ok()
     }
 
     #[inline(always)]
@@ -202,7 +207,7 @@ impl Ud {
     fn fail(&mut self, cause: &dyn std::fmt::Display) {
         if self.broken.is_none() {
             log::debug!("UD queue pair {} will be restarted: {cause}", self.number());
-            self.broken = Some(Instant::now());
+            (self.broken, self.tiny_left) = (Some(Instant::now()), 0);
         }
     }
 
@@ -226,7 +231,7 @@ impl Ud {
     }
 
     pub fn signal_every_send(&mut self) {
-        self.signal_every = 1;
+        (self.signal_every, self.tiny_left) = (1, 0);
     }
 
     pub fn is_quiet(&self) -> bool {

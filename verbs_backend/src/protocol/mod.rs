@@ -23,7 +23,7 @@ use slab::Slab;
 use transport::{Fault, Identity, Limits, MAX_FRAME, MAX_HEAD, Peer, Sink, Token};
 use zerocopy::FromZeros;
 
-pub use wire::{Full, LinkId, Route, Wire};
+pub use wire::{Full, LinkId, Route, TINY_PACKET, Wire};
 
 use crate::packet::{Body, Card, Header, Location, Session, VERSION, flag};
 use link::{Linking, Links};

@@ -116,7 +116,9 @@ impl Inbound {
     #[inline(always)]
     pub fn reported(&mut self) {
         self.owed = 0;
-        self.prompt &= !self.early.is_empty();
+        if self.prompt {
+            self.prompt = !self.early.is_empty();
+        }
     }
 
     /// Drops what can no longer become a frame.

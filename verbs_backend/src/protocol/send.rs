@@ -4,10 +4,10 @@
 //! segment or a probe. A peer that is merely slow costs probes, never data.
 
 use transport::{Again, MAX_HEAD, Notify, Path, Peer};
-use zerocopy::{Immutable, IntoBytes};
+use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 use super::store::{self, List, NONE};
-use super::{Event, Full, Protocol, State, Wire, before};
+use super::{Event, Full, Protocol, State, TINY_PACKET, Wire, before};
 use crate::packet::{FIRST_SEQUENCE, Header, Probe, flag, kind};
 
 /// The most segments that a receiver grants, which is what one acknowledgement can describe.
@@ -24,7 +24,7 @@ const QUEUE_BYTES: usize = 8 << 20;
 /// up to this length costs. Our acknowledgements on UD are shared by many.
 const SHORT: usize = 256 + MAX_HEAD;
 /// The longest frame that `send_at_once` takes.
-const TINY: usize = 64;
+const TINY: usize = TINY_PACKET - size_of::<Header>();
 
 /// `acked <= sent <= next`, in the order of sequence numbers.
 pub struct Outbound {
@@ -124,6 +124,13 @@ impl Outbound {
         2 * end.wrapping_sub(self.acked) >= self.window().max(4) && !before(self.acked, self.asked)
     }
 
+    /// Whether one more segment may go, with no need to ask.
+    #[inline(always)]
+    fn is_roomy(&self) -> bool {
+        let end = self.next.wrapping_add(1);
+        end.wrapping_sub(self.acked) <= self.window() && !self.should_ask(end)
+    }
+
     /// Whatever was in flight goes again. The receiver drops what it has already.
     pub fn leave_rc(&mut self) {
         (self.sent, self.asked, self.unsent) = (self.acked, self.acked, self.frames.first);
@@ -207,33 +214,29 @@ impl Protocol {
         struct Tiny(Header, [u8; TINY]);
 
         let (remote, len) = (self.peers.get_mut(to.index())?, N + body.len());
-        let (out, end) = (&remote.outbound, remote.outbound.next.wrapping_add(1));
+        let out = &remote.outbound;
         if body.is_empty() || len > TINY || !self.config.ud_data || !remote.confirmed {
             return None;
         }
         if out.sent != out.next || !out.rc_is_empty() || remote.state == State::Lost {
             return None;
         }
-        if out.next.wrapping_sub(out.acked) >= out.window() {
+        if out.granted == 0 || out.acked != out.next && !out.is_roomy() {
             return None;
         }
-        let asks = out.should_ask(end);
-        let flags = if asks { flag::LAST | flag::PROMPT } else { flag::LAST };
-        let mut packet = Tiny(remote.header(kind::DATA, flags, out.next, &self.crowd), [0; TINY]);
+        let mut packet = Tiny(Header::new_zeroed(), [0; TINY]);
         packet.1[..N].copy_from_slice(head);
         transport::copy_slice(body, &mut packet.1[N..]);
+        packet.0 = remote.header(kind::DATA, flag::LAST, out.next, &self.crowd);
         wire.send_tiny(remote.route, &packet.as_bytes()[..size_of::<Header>() + len])?;
 
         let (id, parcel) = self.store.take();
-        parcel.bytes.extend_from_slice(&packet.1);
-        parcel.bytes.truncate(len);
+        transport::refill(&mut parcel.bytes, &packet.1, len);
         let out = &mut remote.outbound;
+        let end = out.next.wrapping_add(1);
         (parcel.start, parcel.end, parcel.notify, parcel.short) = (out.next, end, Notify::No, true);
         self.store.push(&mut out.frames, id);
         (out.next, out.sent, out.rc_from) = (end, end, end);
-        if asks {
-            out.asked = end;
-        }
         if self.timers.start(to, &mut remote.timer) {
             out.forget_grant();
         }

@@ -5,6 +5,9 @@ use zerocopy::FromBytes;
 
 use crate::packet::{Card, Header, LinkEnd, Location};
 
+/// The longest packet for [`Wire::send_tiny`].
+pub const TINY_PACKET: usize = 96;
+
 /// The way to one UD queue pair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
@@ -38,7 +41,7 @@ pub trait Wire {
         body: &[u8],
     ) -> Result<(), Full>;
 
-    /// [`send_ud`](Self::send_ud) for a whole packet with no card, if that takes no buffer.
+    /// [`send_ud`](Self::send_ud) for a whole, tiny packet with no card. `None` if it did not go.
     fn send_tiny(&mut self, route: Route, packet: &[u8]) -> Option<()> {
         let (header, body) = Header::ref_from_prefix(packet).ok()?;
         self.send_ud(route, header, None, body).ok()
