@@ -1,5 +1,5 @@
 //! The short way in: a whole tagged message, a plain receive, and a completion that goes straight
-//! into the array of the application's read. Everything else is passed on to `arrival`.
+//! into the array of the application's read. Other frames are passed on to `arrival`.
 
 use std::mem::MaybeUninit;
 

@@ -65,6 +65,79 @@ CASE(a_queue_grows_past_the_size_asked_for_and_keeps_order)
     }
 }
 
+/* A busy peer's short messages may complete straight into the reader's array. */
+static void read_bursts(struct spec spec)
+{
+    enum { BURST = 40, ROOM = 48 };
+    open_with_manual_b(spec);
+    size_t received = 0;
+    for (size_t round = 0; round < scaled(300, 6); round++) {
+        struct { struct op *op; char *data; size_t len, room; bool shown, has_data; } all[BURST];
+        for (int i = 0; i < BURST; i++) {
+            bool odd = round % 3 == 2 && random_below(8) == 0;
+            all[i].len = random_below(odd ? 2 * ROOM : 33);
+            all[i].room = odd ? random_below(ROOM) : ROOM;
+            all[i].shown = !spec.selective || random_below(4) || i == BURST - 1;
+            all[i].has_data = random_below(2);
+        }
+        /* Last first needs the matcher; in order does not. */
+        for (int n = 0, i; n < BURST; n++) {
+            i = round % 2 ? BURST - 1 - n : n;
+            all[i].data = blank(all[i].room);
+            struct iovec piece = {all[i].data, all[i].room};
+            all[i].op = START(fi_trecvmsg(b->ep, &(struct fi_msg_tagged){&piece, NULL, 1, ANY, i, 0, op, 0},
+                                          all[i].shown ? FI_COMPLETION : 0));
+        }
+        for (int i = 0; i < BURST; i++) {
+            char *data = patterned(all[i].len, round + i);
+            POST(all[i].has_data ? fi_tinjectdata(a->ep, data, all[i].len, 90 + i, B, i)
+                                 : fi_tinject(a->ep, data, all[i].len, B, i));
+            free(data);
+        }
+        struct fi_cq_tagged_entry entries[9];
+        for (ssize_t i = 0, at = 0, got = 0; i < BURST; i++) {
+            if (all[i].len > all[i].room) {
+                event error = {0};
+                EQ(at, got);
+                EQ(read_one(entries), -FI_EAVAIL);
+                EQ(fi_cq_readerr(b->cq, &error, 0), 1);
+                CHECK(error.op_context == all[i].op && error.err == FI_ETRUNC);
+                all[i].len = all[i].room;
+                continue;
+            }
+            received++;
+            if (!all[i].shown) continue;
+            if (at == got) {
+                ssize_t count = 1 + random_below(8);
+                entries[count].tag = -1;
+                at = 0, got = RETRY(fi_cq_read(b->cq, entries, count));
+                CHECK(got > 0 && got <= count && entries[count].tag == (uint64_t)-1);
+            }
+            struct fi_cq_tagged_entry entry = entries[at++];
+            CHECK(entry.op_context == all[i].op);
+            EQ(entry.flags, FI_RECV | FI_TAGGED | (all[i].has_data ? FI_REMOTE_CQ_DATA : 0));
+            EQ(entry.len, all[i].len);
+            EQ(entry.tag, i);
+            if (all[i].has_data) EQ(entry.data, 90 + i);
+        }
+        EQ(fi_cq_read(b->cq, entries, 8), -FI_EAGAIN);
+        for (int i = 0; i < BURST; i++) {
+            VERIFY(all[i].data, all[i].len, round + i);
+            UNTOUCHED(all[i].data + all[i].len, BLANK_MARGIN);
+            free(all[i].data), free(all[i].op);
+        }
+    }
+    if (!spec.counters) return;
+    EQ(fi_cntr_read(b->counters[RECEIVES]), received);
+}
+
+CASE(bursts_of_short_messages_are_reported_in_order_and_only_as_asked)
+{
+    read_bursts((struct spec){0});
+    read_bursts((struct spec){.selective = true});
+    read_bursts((struct spec){.counters = true});
+}
+
 CASE(an_error_blocks_the_queue_until_it_is_read_and_loses_nothing)
 {
     open_with_manual_b((struct spec){0});

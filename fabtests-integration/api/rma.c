@@ -150,6 +150,8 @@ static void check_refused(char *window, uint64_t address, uint64_t key, int writ
         char *local = patterned(size, 1);
         /* `address` is where the transfer ends, so that every size crosses the same edge. */
         if (write_error) FAILS(put(local, size, address - size, key), write_error);
+        if (write_error)
+            FAILS(START(fi_write(a->ep, local, size, NULL, B, address - size, key, op)), write_error);
         if (read_error) FAILS(get(local, size, address - size, key), read_error);
         VERIFY(local, size, 1);
         UNTOUCHED(window, LARGE + BLANK_MARGIN);

@@ -33,6 +33,7 @@ cases! {
     completions {
         each_format_fills_its_own_fields_and_no_more,
         a_queue_grows_past_the_size_asked_for_and_keeps_order,
+        bursts_of_short_messages_are_reported_in_order_and_only_as_asked,
         an_error_blocks_the_queue_until_it_is_read_and_loses_nothing,
         an_error_entry_is_no_longer_than_the_callers_api_version_says,
         error_data_stays_inside_the_callers_buffer_and_can_be_printed,

@@ -7,9 +7,9 @@ use fabtests_integration::{Job, Outcome, scratch};
 
 /// Mean instructions of an 8 B `fi_tinject` in the release build, the test's own loop included.
 /// Both budgets are 5% above what Rust 1.95 gives, for the differences between compilers.
-const SEND_BUDGET: u64 = 250;
+const SEND_BUDGET: u64 = 170;
 /// The same for an 8 B `fi_trecv` and the `fi_cq_read` that completes it.
-const RECEIVE_BUDGET: u64 = 715;
+const RECEIVE_BUDGET: u64 = 655;
 
 fn reported(outcome: &Outcome, name: &str) -> u64 {
     let start = format!("value {name} ");

@@ -15,7 +15,7 @@ use transport::bulk;
 use crate::ring::LINE;
 
 /// Bulk frames between trials. A trial costs less than one frame written the wrong way.
-const BETWEEN_TRIALS: u8 = 64;
+const BETWEEN_TRIALS: u8 = 255;
 
 /// One sender's way of writing to one peer.
 #[derive(Default)]

@@ -1,7 +1,7 @@
-//! Copies of a kilobyte or more, into or out of memory that another core has just used.
+//! Long copies into or out of memory that another core has just used.
 //!
 //! Such a copy waits for cache misses, so what counts is how many it has under way. `memcpy` is
-//! tuned for other work, and is a tenth to a fifth slower at this.
+//! tuned for other work.
 
 /// Shorter copies are not worth the set-up, nor the fence that streaming needs.
 pub const BULK: usize = 1536;

@@ -79,6 +79,22 @@ proptest! {
 }
 
 #[test]
+fn equal_receives_keep_their_order_while_the_index_grows_and_is_built_again() {
+    let mut posted = Posted::default();
+    for _round in 0..3 {
+        for number in 0..3000 {
+            posted.push(Pattern { source: 1, tag: number % 100, ignore: 0 }, number);
+            assert_eq!(posted.find(Label { source: 2, tag: 0 }), None);
+        }
+        for (tag, turn) in (0..100).rev().flat_map(|tag| (0..30).map(move |turn| (tag, turn))) {
+            let key = posted.find(Label { source: 1, tag }).unwrap();
+            assert_eq!(posted.remove(key), 100 * turn + tag);
+        }
+        assert!(posted.is_empty());
+    }
+}
+
+#[test]
 fn wildcard_posted_first_wins_in_a_deep_queue() {
     let mut posted = Posted::default();
     (0..100).for_each(|tag| posted.push(Pattern { source: 1, tag, ignore: 0 }, "other"));

@@ -24,7 +24,8 @@ const HEADER: usize = 8;
 pub const ONE_LINE: usize = LINE - HEADER;
 const MAX_PADDING: usize = 31;
 
-/// The lines of a record that its consumer asks for as soon as it sees the header.
+/// The lines of a record that its consumer asks for as soon as it sees the header. Bulk data is
+/// read in two halves at once, and each gets as many.
 const READ_AHEAD: u64 = 12;
 
 /// The most lines that a record of `len` bytes takes.
@@ -143,10 +144,12 @@ impl Producer {
         let heads = prefix.len() + head.len();
         assert!(heads + body.len() <= M::LONGEST);
         // A copy is a tenth faster between addresses that are aligned alike.
-        let padding = match body.len() >= BULK && !pen.streams() {
+        let padding = match body.len() >= BULK {
             true => body.as_ptr().addr().wrapping_sub(HEADER + heads) & MAX_PADDING,
             false => 0,
         };
+        // Streaming must not be left with a part of the second line.
+        let padding = if pen.streams() && HEADER + padding + heads > LINE { 0 } else { padding };
         let record = Record { sequence, padding, len: heads + body.len() };
         let (start, end) = (self.tail, self.tail.wrapping_add(record.lines()));
         if end.wrapping_sub(self.seen_head) > M::LINES {
@@ -252,6 +255,9 @@ impl Consumer {
         self.head = start.wrapping_add(record.lines());
         if record.lines() > 1 {
             memory.prefetch_lines(start, record.lines().min(READ_AHEAD));
+            if record.len >= BULK {
+                memory.prefetch_lines(start + record.lines() / 2, READ_AHEAD);
+            }
             memory.prefetch(self.head, Intent::Read);
         }
         memory.read(start, HEADER + record.padding, record.len, f)

@@ -7,7 +7,7 @@ use std::time::Instant;
 use shm_backend::Shm;
 use transport::contract::{self, Party, mixed_frames, until};
 use transport::sim::Dice;
-use transport::{Fault, Identity, Notify, Transport};
+use transport::{Fault, Identity, Notify, Peer, Run, Sink, Token, Transport};
 
 use vandal::RINGS;
 
@@ -54,6 +54,58 @@ fn order_holds_across_ring_and_inbox_while_rings_come_and_go() {
     a.deliver(&mut b, frames.len());
     assert!(b.record.from(a.who) == frames);
     assert!(a.counter("shm_rings") > 10 && b.counter("shm_malformed") == 0);
+}
+
+/// Takes some of the frames that it is offered in runs, and notes all in one list.
+struct Choosy {
+    frames: Vec<Vec<u8>>,
+    in_runs: usize,
+    dice: Dice,
+}
+
+impl Sink for Choosy {
+    fn met(&mut self, _: Peer, _: Identity) {}
+    fn done(&mut self, _: Token) {}
+    fn refused(&mut self, _: Token) {}
+    fn lost(&mut self, _: Peer, _: Fault) {}
+
+    fn frame(&mut self, _: Peer, frame: &[u8]) {
+        self.frames.push(frame.to_vec());
+    }
+
+    fn run(&mut self, _: Peer, run: &mut impl Run) {
+        let mut take =
+            |frame: &[u8]| (self.dice.up_to(5) != 0).then(|| self.frames.push(frame.to_vec()));
+        while run.offer(&mut take).is_some() {
+            self.in_runs += 1;
+        }
+    }
+}
+
+#[test]
+fn order_holds_whichever_frames_go_at_once_or_are_taken_in_runs() {
+    let (mut a, mut b, _) = Party::pair(open);
+    let (to, mut dice) = (a.connect(&b.address), Dice(2));
+    let mut sink = Choosy { frames: Vec::new(), in_runs: 0, dice: Dice(3) };
+    let (mut frames, mut at_once) = (Vec::new(), 0);
+    for number in 0..20_000u32 {
+        let most = [60, 60, 60, 60, 60, 60, 200, 2000][dice.up_to(7)];
+        let (head, body) = (number.to_le_bytes(), vec![number as u8; dice.up_to(most)]);
+        if a.transport.send_at_once(to, &head, &body).is_some() {
+            at_once += 1;
+        } else {
+            while a.transport.send(to, &head, &body, Notify::No).is_err() {
+                b.transport.poll(&mut sink);
+            }
+        }
+        frames.push([&head[..], &body].concat());
+        if dice.up_to(9) == 0 {
+            while b.transport.poll(&mut sink) {}
+        }
+    }
+    while b.transport.poll(&mut sink) {}
+    assert!(sink.frames == frames);
+    assert!(at_once > 5000 && sink.in_runs > 500, "{at_once} at once, {} in runs", sink.in_runs);
 }
 
 #[test]
