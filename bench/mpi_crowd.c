@@ -1,7 +1,6 @@
 /* Jobs with more ranks or threads than cores: mpi_crowd CASE:REPEATS */
-#include "common.h"
+#include "finish.h"
 
-#include <mpi.h>
 #include <pthread.h>
 
 enum { THREADS = 4 };
@@ -119,5 +118,5 @@ int main(int argc, char **argv)
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &ranks);
     run();
-    MPI_Finalize();
+    finish(rank);
 }

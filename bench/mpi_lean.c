@@ -3,9 +3,8 @@
  *     mpi_lean packets:SIZE...     packets out of and back into rank 0's adapter for each message
  *     mpi_lean instructions:COUNT  callgrind dumps, when rank 0 runs under it
  */
-#include "common.h"
+#include "finish.h"
 
-#include <mpi.h>
 #include <valgrind/callgrind.h>
 
 enum { WINDOW = 32, WARM_UP = 256 };
@@ -138,5 +137,5 @@ int main(int argc, char **argv)
     }
     if (rank == 0)
         report("sent", sent);
-    MPI_Finalize();
+    finish(rank);
 }

@@ -56,6 +56,9 @@ impl Stack {
     }
 }
 
+/// Makes a program end in `MPI_Abort` once it has reported; `finish.h` says why.
+const ABORT: &str = "BENCH_ABORT=1";
+
 /// Where the ranks run.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Site {
@@ -83,7 +86,7 @@ impl Site {
             // With a provider beside it, Intel MPI polls that too and is up to four times slower.
             (_, Stack::Intel) => &["I_MPI_FABRICS=shm"],
             (Self::OneHost, Stack::Ucx) => &[UCX, "UCX_TLS=sm,self"],
-            (Self::Lab, Stack::Ucx) => &[UCX, "UCX_TLS=rc_verbs,ud_verbs,sm,self"],
+            (Self::Lab, Stack::Ucx) => &[UCX, "UCX_TLS=rc_verbs,ud_verbs,sm,self", ABORT],
             (Self::Cluster(_), Stack::Ucx) => &[UCX, "UCX_TLS=ib,sm,self"],
             // By default rxm asks for a larger completion queue than Soft-RoCE allows.
             (Self::Lab, Stack::Rxm) => &["FI_UNIVERSE_SIZE=32"],
@@ -187,12 +190,15 @@ impl Runner {
         let wall_seconds = start.elapsed().as_secs_f64();
         let errors = String::from_utf8_lossy(&output.stderr);
         let text = String::from_utf8_lossy(&output.stdout).into_owned();
-        if !output.status.success() {
+        let aborted =
+            self.site.settings(job.stack).contains(&ABORT) && text.contains("value sent ");
+        let ended = output.status.success() || aborted;
+        if !ended {
             let said =
                 errors.lines().chain(text.lines()).filter(|line| !line.starts_with("sample"));
             said.take(20).for_each(|line| eprintln!("    {line}"));
         }
-        ensure!(output.status.success(), "{}", output.status);
+        ensure!(ended, "{}", output.status);
         let output = Output { text, wall_seconds };
         let sent = output.value("sent").context("the program did not reach its end")?;
         if job.stack == Stack::Rsmlx {
