@@ -55,6 +55,13 @@ impl<T> Lock<T> {
         Some(Guard { lock: self, borrow: PhantomData })
     }
 
+    /// [`try_lock`](Self::try_lock) with no tests first, for a lock that is shared but seldom held.
+    #[inline(always)]
+    pub fn try_seize(&self) -> Option<Guard<'_, T>> {
+        // Acquire: pairs with the Release in `Guard::drop`.
+        (!self.held.swap(true, Acquire)).then(|| Guard { lock: self, borrow: PhantomData })
+    }
+
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
         self.try_lock().unwrap_or_else(|| self.wait())

@@ -158,7 +158,7 @@ impl Transport for Verbs {
         head: &[u8; N],
         body: &[u8],
     ) -> Option<Path> {
-        let Driver { protocol, adapter, .. } = &mut *self.shared.driver.try_lock()?;
+        let Driver { protocol, adapter, .. } = &mut *self.shared.driver.try_seize()?;
         protocol.send_at_once(to, head, body, &mut adapter.queues).map(|()| Path::Ud)
     }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use crate::abi::{self, ibv_qp_attr};
 use crate::error::{Error, Result, check};
 use crate::library::{Handle, verbs};
-use crate::work::{PostReceive, PostSend, post_receives, post_send};
+use crate::work::{PostReceive, PostSend, Prepared, post_receives, post_send};
 use crate::{Cq, Port, Remote, Route, Span, Work};
 
 /// The sizes asked of a queue pair, or those that it got, which are never larger.
@@ -174,6 +174,7 @@ pub struct UdQp {
     qp: Qp,
     post_receive: PostReceive<abi::ibv_qp>,
     qkey: u32,
+    prepared: Prepared,
 }
 
 /// Keys with the top bit set are reserved for privileged users.
@@ -189,7 +190,8 @@ impl UdQp {
         qkey: u32,
     ) -> Result<Self> {
         let qp = Qp::new(port, (sends, receives), None, sizes)?;
-        let qp = Self { qp, post_receive: port.op(|ops| ops.post_recv)?, qkey: qkey & QKEY_BITS };
+        let (post_receive, qkey) = (port.op(|ops| ops.post_recv)?, qkey & QKEY_BITS);
+        let qp = Self { qp, post_receive, qkey, prepared: Prepared::new(qkey) };
         qp.start().map(|()| qp)
     }
 
@@ -241,6 +243,24 @@ impl UdQp {
                 request.wr.ud.remote_qpn = qpn;
                 request.wr.ud.remote_qkey = qkey & QKEY_BITS;
             })
+        }
+    }
+
+    /// An unsignalled, inline [`send`](Self::send) to a queue pair that has our own key.
+    ///
+    /// # Safety
+    /// `to` must live until the work is over, and `bytes` must fit inline and not be empty.
+    #[inline(always)]
+    pub unsafe fn send_inline(
+        &mut self,
+        to: &AddressHandle,
+        qpn: u32,
+        id: u64,
+        bytes: &[u8],
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.prepared.post((self.qp.post, self.qp.qp.raw()), (to.ah.raw(), qpn), id, bytes)
         }
     }
 }

@@ -91,6 +91,41 @@ pub(crate) unsafe fn post_send(
     posted("ibv_post_send", unsafe { post(qp, &mut request, &mut null_mut()) })
 }
 
+/// An unsignalled, inline UD send that is filled in once, but for what changes each time.
+pub(crate) struct Prepared(Box<(abi::ibv_send_wr, abi::ibv_sge)>);
+
+// SAFETY: its pointers are set anew for each post.
+unsafe impl Send for Prepared {}
+// SAFETY: a shared reference to it allows nothing.
+unsafe impl Sync for Prepared {}
+
+impl Prepared {
+    pub fn new(qkey: u32) -> Self {
+        let (opcode, send_flags) = (abi::IBV_WR_SEND, abi::IBV_SEND_INLINE);
+        let mut request = abi::ibv_send_wr { num_sge: 1, opcode, send_flags, ..Default::default() };
+        request.wr.ud.remote_qkey = qkey;
+        Self(Box::new((request, abi::ibv_sge::default())))
+    }
+
+    /// # Safety
+    /// `post` belongs to the live `qp`, `to` lives until the work is over, and `bytes` fit inline.
+    #[inline(always)]
+    pub unsafe fn post(
+        &mut self,
+        (post, qp): (PostSend, *mut abi::ibv_qp),
+        (to, qpn): (*mut abi::ibv_ah, u32),
+        id: u64,
+        bytes: &[u8],
+    ) -> Result<()> {
+        let ((request, span), mut refused) = (&mut *self.0, MaybeUninit::uninit());
+        (span.addr, span.length) = (bytes.as_ptr().expose_provenance() as u64, bytes.len() as u32);
+        (request.wr_id, request.sg_list) = (id, span);
+        (request.wr.ud.ah, request.wr.ud.remote_qpn) = (to, qpn);
+        // SAFETY: the caller's promise. The driver only reads the request.
+        posted("ibv_post_send", unsafe { post(qp, request, refused.as_mut_ptr()) })
+    }
+}
+
 /// Posts in chains, so that the doorbell rings once for many.
 ///
 /// # Safety

@@ -144,10 +144,8 @@ impl Ud {
         self.posted.sends = self.posted.sends.wrapping_add(1);
         // Only a failure completes it, and then the counts start afresh.
         let id = Tag { kind: Tag::UD_SEND, index: 0, life: self.life, count: 0 };
-        let spans = &[Span::unregistered(packet)];
-        let work = Work { id: id.id(), spans, signalled: false, inline: true };
-        // SAFETY: address handles outlive the queue pair, and the bytes are copied at once.
-        if let Err(error) = unsafe { self.qp.send(to, queue_pair, QKEY, work) } {
+        // SAFETY: address handles outlive the queue pair, and `tiny_left` is 0 unless these fit.
+        if let Err(error) = unsafe { self.qp.send_inline(to, queue_pair, id.id(), packet) } {
             self.fail(&error);
         }
         Some(())

@@ -4,7 +4,7 @@
 //! segment or a probe. A peer that is merely slow costs probes, never data.
 
 use transport::{Again, MAX_HEAD, Notify, Path, Peer};
-use zerocopy::{FromZeros, Immutable, IntoBytes};
+use zerocopy::{Immutable, IntoBytes};
 
 use super::store::{self, List, NONE};
 use super::{Event, Full, Protocol, State, TINY_PACKET, Wire, before};
@@ -224,10 +224,10 @@ impl Protocol {
         if out.granted == 0 || out.acked != out.next && !out.is_roomy() {
             return None;
         }
-        let mut packet = Tiny(Header::new_zeroed(), [0; TINY]);
+        let mut packet =
+            Tiny(remote.header(kind::DATA, flag::LAST, out.next, &self.crowd), [0; TINY]);
         packet.1[..N].copy_from_slice(head);
         transport::copy_slice(body, &mut packet.1[N..]);
-        packet.0 = remote.header(kind::DATA, flag::LAST, out.next, &self.crowd);
         wire.send_tiny(remote.route, &packet.as_bytes()[..size_of::<Header>() + len])?;
 
         let (id, parcel) = self.store.take();
