@@ -3,6 +3,7 @@
 //! Nothing here can send, because the transport is in the middle of a poll: answers go into the
 //! peer's queues. Unexpected data always moves to the heap, so that the transport can drain.
 
+use transport::bulk::Origin;
 use transport::{Address, Buffer, Fault, Identity, Peer, Transport};
 
 use crate::completion::wake;
@@ -84,7 +85,7 @@ impl Core {
             receives.take(envelope.space, &summary, |full| self.reporter.released(full))
         {
             drop(receives);
-            receive.buffers.place(0, body);
+            receive.buffers.place(0, body, self.origin);
             return self.finish_receive(receive, &summary, Ok(()));
         }
         // Under the same lock, or a receive posted to a shared queue could slip in between.
@@ -327,7 +328,7 @@ impl<T: Transport> Context<T> {
                 }
             }
             Fate::Matched(summary, payload) => {
-                receive.buffers.place(0, payload.bytes());
+                receive.buffers.place(0, payload.bytes(), Origin::Memory);
                 core.finish_receive(receive, &summary, Ok(()));
             }
             Fate::Seen(summary) => {

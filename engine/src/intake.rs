@@ -3,6 +3,7 @@
 
 use std::mem::MaybeUninit;
 
+use transport::bulk::Origin;
 use transport::{Fault, Identity, Peer, Run, Sink, Token};
 
 use crate::context::{Core, Waiter};
@@ -65,7 +66,7 @@ impl Core {
                 None => receives.take_plain(summary.label, body.len(), Flags::empty())?,
             };
         drop(receives);
-        buffer.part(0, body.len()).fill_from_frame(body);
+        buffer.part(0, body.len()).fill_from_frame(body, self.origin);
         // Spelling the flags out lets the compiler drop the cases that they rule out.
         let flags = Flags::TAGGED | Flags::RECEIVE | flags & Flags::COMPLETION;
         self.reporter.received(self.describe(context, flags, &summary), flags);
@@ -113,6 +114,11 @@ impl Sink for Intake<'_, '_> {
         if self.core.take_plain(from, frame).is_none() {
             self.core.on_frame(from, frame);
         }
+    }
+
+    #[inline(always)]
+    fn expect(&mut self, origin: Origin) {
+        self.core.origin = origin;
     }
 
     #[inline(always)]

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 use transport::Buffer;
+use transport::bulk::Origin;
 
 use crate::{Error, Region};
 
@@ -56,9 +57,9 @@ impl Buffers {
 
     /// Copies as much of `bytes` as fits to `offset`.
     #[inline(always)]
-    pub(crate) fn place(&self, offset: usize, bytes: &[u8]) {
+    pub(crate) fn place(&self, offset: usize, bytes: &[u8], origin: Origin) {
         match self {
-            Self::One(one) => _ = one.part(offset, usize::MAX).fill_from_frame(bytes),
+            Self::One(one) => _ = one.part(offset, usize::MAX).fill_from_frame(bytes, origin),
             Self::Many(many) => scatter(many, offset, bytes),
         }
     }
@@ -71,7 +72,7 @@ pub fn total_len(buffers: &[Buffer]) -> usize {
 #[inline(never)]
 fn scatter(buffers: &[Buffer], mut offset: usize, mut bytes: &[u8]) {
     for buffer in buffers {
-        bytes = &bytes[buffer.part(offset, usize::MAX).fill_from_frame(bytes)..];
+        bytes = &bytes[buffer.part(offset, usize::MAX).fill(bytes)..];
         offset = offset.saturating_sub(buffer.len());
     }
 }
@@ -147,10 +148,10 @@ impl Admitted {
     }
 
     /// As [`Buffers::place`].
-    pub fn place(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+    pub fn place(&self, offset: usize, bytes: &[u8], origin: Origin) -> Result<(), Error> {
         self.visit(|start, buffer| {
             let rest = bytes.get(start.saturating_sub(offset)..).unwrap_or_default();
-            buffer.part(offset.saturating_sub(start), usize::MAX).fill_from_frame(rest);
+            buffer.part(offset.saturating_sub(start), usize::MAX).fill_from_frame(rest, origin);
         })
     }
 }

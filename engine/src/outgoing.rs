@@ -5,10 +5,12 @@
 
 use atomics::{Datatype, Op};
 use transport::{Access, Again, Buffer, Notify, Peer, Transport, Window};
+use zerocopy::little_endian::U64;
 
 use crate::completion::wake;
 use crate::context::{Core, Waiter};
 use crate::link::{Captured, Stream};
+use crate::pump::BURST;
 use crate::send::{SHORT, level};
 use crate::table::Id;
 use crate::wire::{self, Envelope, Frame, MAX_AHEAD, Offer};
@@ -122,6 +124,29 @@ impl Outgoing {
         }
     }
 
+    /// Sends frames of the bytes before `end`, with as little as can be between them: the sender's
+    /// copying sets the pace of a stream. The last frame is left to a step. Returns how many went.
+    #[inline(always)]
+    fn rush<const WORDS: usize>(
+        &mut self,
+        transport: &mut impl Transport,
+        end: usize,
+        head: impl Fn(usize) -> [U64; WORDS],
+    ) -> usize {
+        let limits = transport.limits(self.peer);
+        let mut rest = self.local.run(self.cursor, end - self.cursor);
+        let mut send = |_: &usize| {
+            let body = rest.part(0, limits.next_chunk(end - self.cursor));
+            let went = body.len() < rest.len()
+                && transport.send(self.peer, &head(self.cursor), body.bytes(), Notify::No).is_ok();
+            if went {
+                (self.cursor, rest) = (self.cursor + body.len(), rest.part(body.len(), usize::MAX));
+            }
+            went
+        };
+        (1..BURST).take_while(&mut send).count()
+    }
+
     fn is_message(&self) -> bool {
         self.flags.contains(Flags::SEND)
     }
@@ -197,6 +222,9 @@ impl<T: Transport> Context<T> {
                 true
             }
         };
+        if queued && outgoing.unstarted.is_none() {
+            outgoing.rush(&mut self.transport, outgoing.ahead, |_| Frame::more());
+        }
         self.core.outgoing.insert(outgoing);
         if queued {
             self.core.links[peer].held += 1;
@@ -346,6 +374,16 @@ impl<T: Transport> Context<T> {
         started.map(|step| step.unwrap_or(Step::Leave))
     }
 
+    /// [`Outgoing::rush`] for what the peer has asked for.
+    pub(crate) fn rush_pulled(&mut self, id: Id) -> usize {
+        match self.core.outgoing.get(id) {
+            Some(out @ &mut Outgoing { pull: Some((answer, end)), .. }) => {
+                out.rush(&mut self.transport, end, |offset| Frame::data(answer, offset))
+            }
+            _ => 0,
+        }
+    }
+
     /// Sends the next frame of what the peer has asked for.
     pub(crate) fn step_pulled(&mut self, id: Id) -> Result<Step, Again> {
         let Some(out @ &mut Outgoing { pull: Some((answer, end)), .. }) =
@@ -411,8 +449,9 @@ impl Core {
     }
 
     pub fn on_reply(&mut self, from: Peer, id: Id, offset: usize, bytes: &[u8]) -> Option<()> {
+        let origin = self.origin;
         let out = self.started(from, id).filter(|out| out.flags.contains(Flags::READ))?;
-        out.local.place(offset, bytes);
+        out.local.place(offset, bytes, origin);
         if offset + bytes.len() >= out.local.len() {
             self.finish_outgoing(id, Ok(()));
         }

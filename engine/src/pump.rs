@@ -9,7 +9,7 @@ use crate::outgoing::Step;
 use crate::wire::Frame;
 
 /// Frames of bulk data for one peer in one pump, after which we look at what has come in.
-const BURST: usize = 16;
+pub(crate) const BURST: usize = 16;
 
 impl<T: Transport> Context<T> {
     /// True if anything went.
@@ -88,7 +88,12 @@ impl<T: Transport> Context<T> {
     }
 
     fn pump_streams(&mut self, peer: Peer, moved: &mut bool) {
-        for _ in 0..BURST {
+        let rushed = match self.queues(peer).streams.front() {
+            Some(&Stream::Outgoing(id)) => self.rush_pulled(id),
+            _ => 0,
+        };
+        *moved |= rushed != 0;
+        for _ in rushed..BURST {
             let step = match self.queues(peer).streams.front() {
                 Some(&Stream::Outgoing(id)) => self.step_pulled(id),
                 Some(&Stream::Read(id)) => self.step_read(id),

@@ -48,7 +48,7 @@ impl Core {
         let region = self.recent_region.as_ref().filter(|recent| recent.key == span.key)?;
         let place = region.admit(&span, Flags::REMOTE_WRITE).ok()?;
         region.enter().ok()?;
-        place.fill_from_frame(body);
+        place.fill(body);
         region.leave();
         region.count_write();
         self.links[from].arriving = Arriving::Nowhere;
@@ -69,7 +69,7 @@ impl Core {
             let offer = Offer { id: access.id, len, ahead, window: access.window };
             return self.begin_incoming(from, Role::Write(memory, access.data), offer, len, body);
         }
-        let placed = memory.place(0, body);
+        let placed = memory.place(0, body, self.origin);
         self.acknowledge(from, access.id, placed);
         if placed.is_ok() {
             self.report_write(from, &memory, access.data);

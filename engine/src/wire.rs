@@ -231,6 +231,18 @@ impl Frame {
         Some((words.envelope(TAGGED | flags & HAS_DATA)?, words.0))
     }
 
+    /// The head of a `More` frame.
+    #[inline(always)]
+    pub fn more() -> [U64; 1] {
+        [first_word(MORE, 0, 0).into()]
+    }
+
+    /// The head of a `Data` frame.
+    #[inline(always)]
+    pub fn data(id: Id, offset: usize) -> [U64; 2] {
+        [first_word(DATA, 0, id), offset as u64].map(U64::new)
+    }
+
     /// All of a `Done` frame.
     #[inline(always)]
     pub fn done(id: Id, status: u8) -> [u8; 8] {

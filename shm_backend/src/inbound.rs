@@ -5,7 +5,7 @@
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use transport::bulk::BULK;
+use transport::bulk::{BULK, Origin};
 use transport::{Fault, Peer, Run, Sink};
 use zerocopy::FromBytes;
 
@@ -185,7 +185,11 @@ impl Inbound {
                     sink.met(peer, who);
                 }
                 match envelope.content() {
-                    Some(Content::Frame) => link.deliver(peer, frame, sink),
+                    Some(Content::Frame(origin)) => {
+                        // A short copy is over before that way has got going.
+                        sink.expect(if frame.len() >= 8 << 10 { origin } else { Origin::Memory });
+                        link.deliver(peer, frame, sink);
+                    }
                     Some(Content::Goodbye) => gone(peer, Fault::Closed),
                     Some(Content::Claimed(index))
                         if link.ring_in.is_none() && self.active & 1 << index == 0 =>

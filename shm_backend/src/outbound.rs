@@ -5,6 +5,7 @@
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
+use transport::bulk::Origin;
 use transport::{Again, Fault, Notify, Path, Peer, Sent, Sink, crowd};
 use zerocopy::IntoBytes;
 
@@ -73,7 +74,8 @@ impl Shm {
 
     #[inline(never)]
     fn send_by_inbox(&mut self, to: Peer, head: &[u8], body: &[u8]) -> Result<u64, Again> {
-        let Some(end) = self.push_to_inbox(to, Content::Frame, head, body) else {
+        let origin = if self.links[to].pen.streams() { Origin::Memory } else { Origin::Cache };
+        let Some(end) = self.push_to_inbox(to, Content::Frame(origin), head, body) else {
             self.blocked_on = Some(to);
             return Err(Again);
         };
@@ -89,6 +91,7 @@ impl Shm {
         Ok(end)
     }
 
+    #[inline]
     pub(crate) fn push_to_inbox(
         &mut self,
         to: Peer,

@@ -21,7 +21,7 @@ use crate::ring::{self, Intent, LINE, Memory, Word};
 use crate::sysv::{self, Mapping};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"rsmlxshm");
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 
 /// What the inbox leaves room for: a tree or a butterfly over 1,024 ranks has as many partners.
 pub const RINGS: usize = 10;

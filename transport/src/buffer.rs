@@ -5,7 +5,7 @@
 
 use std::ptr::{self, NonNull};
 
-use crate::bulk;
+use crate::bulk::{self, Origin};
 
 /// A run of the application's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,13 +84,14 @@ impl Buffer {
 
     /// [`fill`](Self::fill) from a frame, which another core or the adapter has just written.
     #[inline(always)]
-    pub fn fill_from_frame(self, bytes: &[u8]) -> usize {
+    pub fn fill_from_frame(self, bytes: &[u8], origin: Origin) -> usize {
         let len = bytes.len().min(self.len);
         if len < bulk::BULK || self.start.addr().get().abs_diff(bytes.as_ptr().addr()) < len {
             return self.fill(bytes);
         }
+        let copy = if origin == Origin::Cache { bulk::take } else { bulk::read };
         // SAFETY: as in `fill`, and the two do not overlap.
-        unsafe { bulk::read(self.start.as_ptr(), &bytes[..len]) };
+        unsafe { copy(self.start.as_ptr(), &bytes[..len]) };
         len
     }
 }

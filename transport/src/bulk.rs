@@ -8,6 +8,14 @@ pub const BULK: usize = 1536;
 
 const LINE: usize = 64;
 
+/// Where the writer of a frame has left its bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Origin {
+    Cache,
+    #[default]
+    Memory,
+}
+
 /// Whether [`stream`] goes past the caches on this CPU.
 #[inline]
 pub fn can_stream() -> bool {
@@ -70,7 +78,17 @@ copies! {
         (0..lines).for_each(|line| x86::stream_line(from, to, line));
     }
 
-    /// Reads what another core has written, in two halves at once: the CPU fetches ahead in each.
+    /// Reads from the cache of a core nearby. Taking its lines, and not sharing them, lets it
+    /// write them again sooner.
+    fn take(from, to, lines) {
+        const AHEAD: usize = 8;
+        for line in 0..lines {
+            x86::claim(from.add((line + AHEAD).min(lines - 1) * LINE).cast_mut());
+            x86::copy_line(from, to, line);
+        }
+    }
+
+    /// Reads from memory, in two halves at once: the CPU fetches ahead in each.
     fn read(from, to, lines) {
         let half = lines / 2;
         for line in 0..half {
@@ -150,7 +168,7 @@ mod tests {
     fn each_copy_moves_the_bytes_and_no_others_at_any_alignment() {
         let source: Vec<u8> = (0..2200).map(|n| (n % 251) as u8).collect();
         let mut memory = vec![0; 2400];
-        for copy in [write, stream, read] {
+        for copy in [write, stream, take, read] {
             for (from, to) in (0..2 * LINE).map(|n| (n % 37, n)) {
                 for len in [0, 1, 63, 64, 65, 128, 192, 1536, 1599, 2048, 2111] {
                     let bytes = &source[from..from + len];
