@@ -61,12 +61,14 @@ macro_rules! copies {
 copies! {
     /// Writes lines that another core has read, asking for each well before its turn.
     fn write(from, to, lines) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         const AHEAD: usize = 16;
         // A long copy is part of a stream, whose next frame lies just behind it.
         let claimed = if lines >= 128 { lines } else { lines.saturating_sub(AHEAD) };
         (0..AHEAD.min(lines)).for_each(|line| x86::claim(to.add(line * LINE)));
         for line in 0..claimed {
             x86::claim(to.wrapping_add((line + AHEAD) * LINE));
+            _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add((line + AHEAD) * LINE).cast());
             x86::copy_line(from, to, line);
         }
         (claimed..lines).for_each(|line| x86::copy_line(from, to, line));
@@ -82,10 +84,13 @@ copies! {
     /// write them again sooner.
     fn take(from, to, lines) {
         const AHEAD: usize = 8;
-        for line in 0..lines {
-            x86::claim(from.add((line + AHEAD).min(lines - 1) * LINE).cast_mut());
+        // The lines behind these are the writer's next.
+        let claimed = lines.saturating_sub(AHEAD);
+        for line in 0..claimed {
+            x86::claim(from.add((line + AHEAD) * LINE).cast_mut());
             x86::copy_line(from, to, line);
         }
+        (claimed..lines).for_each(|line| x86::copy_line(from, to, line));
     }
 
     /// Reads from memory, in two halves at once: the CPU fetches ahead in each.

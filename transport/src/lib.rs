@@ -106,7 +106,7 @@ impl Limits {
     /// overlaps nothing, so that one should be short.
     #[inline]
     pub fn next_chunk(&self, left: usize) -> usize {
-        if left >= 3 * self.long_chunk { self.long_chunk } else { self.chunk.min(left) }
+        if left >= 2 * self.long_chunk { self.long_chunk } else { self.chunk.min(left) }
     }
 }
 
