@@ -255,13 +255,13 @@ impl Frame {
         [first_word(WRITE, 1, id), span.address, span.len, span.key].map(U64::new)
     }
 
-    /// The id, span and body of such a frame, if it holds all of the span's bytes.
+    /// The id, span and body of such a frame, if it holds all of the span's bytes and there are any.
     #[inline(always)]
     pub fn decode_plain_write(bytes: &[u8]) -> Option<(Id, Span, &[u8])> {
         let mut words = Words(bytes);
         let (WRITE, 1, id) = words.first()? else { return None };
         let span = Span { address: words.next()?, len: words.next()?, key: words.next()? };
-        (span.len == words.0.len() as u64).then_some((id, span, words.0))
+        (span.len != 0 && span.len == words.0.len() as u64).then_some((id, span, words.0))
     }
 
     #[inline(always)]
