@@ -102,8 +102,10 @@ impl Worker {
 
     #[inline(always)]
     fn progress_into(&self, outlet: &mut Outlet) -> bool {
-        let context = self.is_ours().then(|| self.context.try_lock());
-        let Some(Some(mut context)) = context else { return false };
+        if !self.is_ours() {
+            return false;
+        }
+        let Some(mut context) = self.context.try_lock() else { return false };
         context.progress_into(outlet)
     }
 

@@ -88,7 +88,7 @@ impl Express {
     }
 
     pub fn pop(&mut self) -> Option<Plain> {
-        (self.head != self.tail).then(|| {
+        (!self.is_empty()).then(|| {
             self.head += 1;
             self.slots[(self.head - 1) % CAPACITY]
         })

@@ -135,16 +135,18 @@ impl Outgoing {
     ) -> usize {
         let limits = transport.limits(self.peer);
         let mut rest = self.local.run(self.cursor, end - self.cursor);
-        let mut send = |_: &usize| {
+        let mut frames = 0;
+        while frames + 1 < BURST {
             let body = rest.part(0, limits.next_chunk(end - self.cursor));
-            let went = body.len() < rest.len()
-                && transport.send(self.peer, &head(self.cursor), body.bytes(), Notify::No).is_ok();
-            if went {
-                (self.cursor, rest) = (self.cursor + body.len(), rest.part(body.len(), usize::MAX));
+            if body.len() == rest.len()
+                || transport.send(self.peer, &head(self.cursor), body.bytes(), Notify::No).is_err()
+            {
+                break;
             }
-            went
-        };
-        (1..BURST).take_while(&mut send).count()
+            (self.cursor, rest) = (self.cursor + body.len(), rest.part(body.len(), usize::MAX));
+            frames += 1;
+        }
+        frames
     }
 
     fn is_message(&self) -> bool {

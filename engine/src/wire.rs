@@ -148,7 +148,12 @@ pub(crate) struct Head {
 impl Head {
     #[inline(always)]
     fn new(kind: u8, flags: u8, id: Id) -> Self {
-        Self { words: [U64::ZERO; _], len: 0 }.and([first_word(kind, flags, id)])
+        Self::of([first_word(kind, flags, id).into()])
+    }
+
+    #[inline(always)]
+    fn of<const N: usize>(words: [U64; N]) -> Self {
+        Self { words: [U64::ZERO; _], len: 0 }.and(words.map(U64::get))
     }
 
     #[inline(always)]
@@ -195,13 +200,13 @@ impl Frame {
                     .and([len as u64, ahead as u64])
                     .and_window(window)
             }
-            Self::More => Head::new(MORE, 0, 0),
+            Self::More => Head::of(Self::more()),
             Self::Pull { id, answer, offset, end } => {
                 Head::new(PULL, 0, id).and([answer, offset as u64, end as u64])
             }
-            Self::Data { id, offset } => Head::new(DATA, 0, id).and([offset as u64]),
+            Self::Data { id, offset } => Head::of(Self::data(id, offset)),
             Self::Reply { id, offset } => Head::new(REPLY, 0, id).and([offset as u64]),
-            Self::Done { id, status } => Head::new(DONE, status, id),
+            Self::Done { id, status } => Head::of([U64::from_bytes(Self::done(id, status))]),
             Self::Write(ref access) => Head::access(WRITE, 0, access),
             Self::Read(ref access) => Head::access(READ, 0, access),
             Self::Atomic { ref access, op, datatype, fetches } => {

@@ -5,7 +5,7 @@
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use transport::bulk::{BULK, Origin};
+use transport::bulk::BULK;
 use transport::{Fault, Peer, Run, Sink};
 use zerocopy::FromBytes;
 
@@ -98,8 +98,8 @@ impl Inbound {
         sink: &mut impl Sink,
     ) -> bool {
         let (ring, peer) = (segment.ring(index), self.senders[usize::from(index)]);
-        let (mut consumer, link) = (self.rings[usize::from(index)], &mut links[peer]);
-        let (start, mut given_back) = (consumer.position(), false);
+        let (consumer, link) = (&mut self.rings[usize::from(index)], &mut links[peer]);
+        let start = consumer.position();
         while consumer.position() - start < lines
             && let Some(record) = consumer.peek(ring)
             && record.sequence == link.received
@@ -107,20 +107,16 @@ impl Inbound {
             link.received = link.received.wrapping_add(1);
             if record.len == 0 {
                 consumer.take(ring, record, |_| ());
-                given_back = true;
-                break;
+                link.ring_in = None;
+                self.free_ring(index, segment);
+                return true;
             }
             if (consumer.position() - start) % (BACKLOG_AHEAD / 2) == 1 {
-                fetch_backlog(ring, &consumer);
+                fetch_backlog(ring, consumer);
             }
             consumer.take(ring, record, |frame| link.deliver(peer, frame, sink));
         }
         consumer.release(ring);
-        self.rings[usize::from(index)] = consumer;
-        if given_back {
-            link.ring_in = None;
-            self.free_ring(index, segment);
-        }
         consumer.position() != start
     }
 
@@ -186,8 +182,7 @@ impl Inbound {
                 }
                 match envelope.content() {
                     Some(Content::Frame(origin)) => {
-                        // A short copy is over before that way has got going.
-                        sink.expect(if frame.len() >= 8 << 10 { origin } else { Origin::Memory });
+                        sink.expect(origin);
                         link.deliver(peer, frame, sink);
                     }
                     Some(Content::Goodbye) => gone(peer, Fault::Closed),

@@ -79,6 +79,11 @@ unsafe fn stream(to: *mut u8, bytes: &[u8]) {
 /// Writes one half each way. True if streaming the whole would have been faster.
 /// Safety: as for `Pen::write`.
 unsafe fn trial(to: *mut u8, bytes: &[u8]) -> bool {
+    if !bulk::can_stream() {
+        // SAFETY: the caller's promise.
+        unsafe { bulk::plain(to, bytes) };
+        return false;
+    }
     let timed = |range: Range<usize>, write: unsafe fn(*mut u8, &[u8])| {
         let start = Instant::now();
         // SAFETY: the caller's promise, and ranges go in order, so none spoils an earlier one.
@@ -93,7 +98,7 @@ unsafe fn trial(to: *mut u8, bytes: &[u8]) -> bool {
     let fence = timed(middle..middle + LINE, stream);
     let streamed = timed(middle + LINE..bytes.len(), stream).saturating_sub(fence);
     // The fence is paid once, and the reader pays for streamed bytes again, from memory.
-    bulk::can_stream() && fence + 4 * streamed < 2 * cached
+    fence + 4 * streamed < 2 * cached
 }
 
 #[cfg(test)]

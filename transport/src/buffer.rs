@@ -89,7 +89,9 @@ impl Buffer {
         if len < bulk::BULK || self.start.addr().get().abs_diff(bytes.as_ptr().addr()) < len {
             return self.fill(bytes);
         }
-        let copy = if origin == Origin::Cache { bulk::take } else { bulk::read };
+        // A shorter copy is over before `take` has got going.
+        let copy =
+            if origin == Origin::Cache && bytes.len() >= 8 << 10 { bulk::take } else { bulk::read };
         // SAFETY: as in `fill`, and the two do not overlap.
         unsafe { copy(self.start.as_ptr(), &bytes[..len]) };
         len

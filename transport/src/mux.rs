@@ -89,10 +89,7 @@ impl<L: Transport, N: Transport> Transport for Mux<L, N> {
         head: &[u8; LEN],
         body: &[u8],
     ) -> Option<Path> {
-        match to.0 & 1 {
-            0 => self.local.as_mut()?.send_at_once(Peer(to.0 >> 1), head, body),
-            _ => self.network.as_mut().ok()?.send_at_once(Peer(to.0 >> 1), head, body),
-        }
+        routed!(&mut self.local, &mut self.network, to, |side| side.send_at_once(to, head, body))
     }
 
     #[inline(always)]

@@ -92,7 +92,7 @@ pub(crate) unsafe fn post_send(
 }
 
 /// An unsignalled, inline UD send that is filled in once, but for what changes each time.
-pub(crate) struct Prepared(Box<(abi::ibv_send_wr, abi::ibv_sge)>);
+pub(crate) struct Prepared(abi::ibv_send_wr, abi::ibv_sge);
 
 // SAFETY: its pointers are set anew for each post.
 unsafe impl Send for Prepared {}
@@ -104,7 +104,7 @@ impl Prepared {
         let (opcode, send_flags) = (abi::IBV_WR_SEND, abi::IBV_SEND_INLINE);
         let mut request = abi::ibv_send_wr { num_sge: 1, opcode, send_flags, ..Default::default() };
         request.wr.ud.remote_qkey = qkey;
-        Self(Box::new((request, abi::ibv_sge::default())))
+        Self(request, abi::ibv_sge::default())
     }
 
     /// # Safety
@@ -117,7 +117,7 @@ impl Prepared {
         id: u64,
         bytes: &[u8],
     ) -> Result<()> {
-        let ((request, span), mut refused) = (&mut *self.0, MaybeUninit::uninit());
+        let (Self(request, span), mut refused) = (self, MaybeUninit::uninit());
         (span.addr, span.length) = (bytes.as_ptr().expose_provenance() as u64, bytes.len() as u32);
         (request.wr_id, request.sg_list) = (id, span);
         (request.wr.ud.ah, request.wr.ud.remote_qpn) = (to, qpn);
@@ -165,12 +165,12 @@ pub(crate) unsafe fn post_receives<Q>(
     }
 }
 
-/// Drivers disagree on the code for a full queue: mlx4's shared one says -1, and sets no `errno`.
 #[inline(always)]
 fn posted(call: &'static str, code: i32) -> Result<()> {
     if code == 0 { Ok(()) } else { refused(call, code) }
 }
 
+/// Drivers disagree on the code for a full queue: mlx4's shared one says -1, and sets no `errno`.
 #[cold]
 fn refused(call: &'static str, code: i32) -> Result<()> {
     match code {
