@@ -3,7 +3,6 @@
 //! Nothing here can send, because the transport is in the middle of a poll: answers go into the
 //! peer's queues. Unexpected data always moves to the heap, so that the transport can drain.
 
-use transport::bulk::Origin;
 use transport::{Address, Buffer, Fault, Identity, Peer, Transport};
 
 use crate::completion::wake;
@@ -85,7 +84,7 @@ impl Core {
             receives.take(envelope.space, &summary, |full| self.reporter.released(full))
         {
             drop(receives);
-            receive.buffers.place(0, body, self.origin);
+            receive.buffers.place(0, body);
             return self.finish_receive(receive, &summary, Ok(()));
         }
         // Under the same lock, or a receive posted to a shared queue could slip in between.
@@ -328,7 +327,7 @@ impl<T: Transport> Context<T> {
                 }
             }
             Fate::Matched(summary, payload) => {
-                receive.buffers.place(0, payload.bytes(), Origin::Memory);
+                receive.buffers.place(0, payload.bytes());
                 core.finish_receive(receive, &summary, Ok(()));
             }
             Fate::Seen(summary) => {

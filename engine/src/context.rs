@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use transport::bulk::Origin;
 use transport::{Address, Identity, Lock, Peer, Threading, Token, Transport, Window};
 
 use crate::collective::Collectives;
@@ -69,8 +68,6 @@ pub(crate) struct Core {
     pub scratch: Vec<u8>,
     /// A thread that sleeps on this context and has to know of new work.
     pub sleeper: Option<Waker>,
-    /// Where the transport says that long frames lie.
-    pub origin: Origin,
     pub shortage: Shortage,
     pub stats: Stats,
 }
@@ -144,7 +141,6 @@ impl<T: Transport> Context<T> {
             throttling: Vec::new(),
             scratch: Vec::new(),
             sleeper: None,
-            origin: Origin::default(),
             shortage: Shortage::default(),
             stats: Stats::default(),
         };

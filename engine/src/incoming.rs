@@ -117,10 +117,10 @@ impl Core {
         let Some(incoming) = self.incoming.get(id) else { return };
         let placed = match &incoming.role {
             Role::Receive(receive, _) => {
-                receive.buffers.place(incoming.cursor, bytes, self.origin);
+                receive.buffers.place(incoming.cursor, bytes);
                 Ok(())
             }
-            Role::Write(memory, _) => memory.place(incoming.cursor, bytes, self.origin),
+            Role::Write(memory, _) => memory.place(incoming.cursor, bytes),
             Role::Read(_) => Ok(()),
         };
         incoming.cursor += bytes.len();

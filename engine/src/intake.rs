@@ -3,7 +3,6 @@
 
 use std::mem::MaybeUninit;
 
-use transport::bulk::Origin;
 use transport::{Fault, Identity, Peer, Run, Sink, Token};
 
 use crate::context::{Core, Waiter};
@@ -66,7 +65,7 @@ impl Core {
                 None => receives.take_plain(summary.label, body.len(), Flags::empty())?,
             };
         drop(receives);
-        buffer.part(0, body.len()).fill_from_frame(body, self.origin);
+        buffer.part(0, body.len()).fill_from_frame(body);
         // Spelling the flags out lets the compiler drop the cases that they rule out.
         let flags = Flags::TAGGED | Flags::RECEIVE | flags & Flags::COMPLETION;
         self.reporter.received(self.describe(context, flags, &summary), flags);
@@ -114,11 +113,6 @@ impl Sink for Intake<'_, '_> {
         if self.core.take_plain(from, frame).is_none() {
             self.core.on_frame(from, frame);
         }
-    }
-
-    #[inline(always)]
-    fn expect(&mut self, origin: Origin) {
-        self.core.origin = origin;
     }
 
     #[inline(always)]

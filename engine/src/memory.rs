@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 use transport::Buffer;
-use transport::bulk::Origin;
 
 use crate::{Error, Region};
 
@@ -57,9 +56,9 @@ impl Buffers {
 
     /// Copies as much of `bytes` as fits to `offset`.
     #[inline(always)]
-    pub(crate) fn place(&self, offset: usize, bytes: &[u8], origin: Origin) {
+    pub(crate) fn place(&self, offset: usize, bytes: &[u8]) {
         match self {
-            Self::One(one) => _ = one.part(offset, usize::MAX).fill_from_frame(bytes, origin),
+            Self::One(one) => _ = one.part(offset, usize::MAX).fill_from_frame(bytes),
             Self::Many(many) => scatter(many, offset, bytes),
         }
     }
@@ -148,10 +147,10 @@ impl Admitted {
     }
 
     /// As [`Buffers::place`].
-    pub fn place(&self, offset: usize, bytes: &[u8], origin: Origin) -> Result<(), Error> {
+    pub fn place(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
         self.visit(|start, buffer| {
             let rest = bytes.get(start.saturating_sub(offset)..).unwrap_or_default();
-            buffer.part(offset.saturating_sub(start), usize::MAX).fill_from_frame(rest, origin);
+            buffer.part(offset.saturating_sub(start), usize::MAX).fill_from_frame(rest);
         })
     }
 }

@@ -4,7 +4,7 @@
 //! at once. The rest waits until the peer asks for it, or takes it through a window.
 
 use atomics::{Datatype, Op};
-use transport::{Access, Again, Buffer, Notify, Peer, Transport, Window};
+use transport::{Access, Again, Buffer, Limits, Notify, Peer, Sent, Transport, Window};
 use zerocopy::little_endian::U64;
 
 use crate::completion::wake;
@@ -224,16 +224,47 @@ impl<T: Transport> Context<T> {
                 true
             }
         };
-        if queued && outgoing.unstarted.is_none() {
-            outgoing.rush(&mut self.transport, outgoing.ahead, |_| Frame::more());
+        self.enter(id, outgoing, queued);
+        Ok(())
+    }
+
+    /// [`submit`](Self::submit) for a message that does not go whole, to a peer whose way is clear,
+    /// if its first frame goes at once.
+    #[inline(never)]
+    pub(crate) fn try_start(
+        &mut self,
+        peer: Peer,
+        envelope: Envelope,
+        body: Buffer,
+        flags: Flags,
+        context: usize,
+    ) -> bool {
+        let (id, limits) = (self.core.outgoing.next_id(), self.transport.limits(peer));
+        // A longer one has a window, which a failed attempt would have to close again.
+        if body.len() > limits.eager || flags.contains(Flags::INJECT) {
+            return false;
         }
-        self.core.outgoing.insert(outgoing);
+        let mut out = Outgoing::of(peer, context, flags, Buffers::One(body));
+        let Ok(sent) = self.start_message(id, &mut out, envelope, limits) else { return false };
+        let step = self.core.note_start(&out, sent);
+        wake(&mut self.core.sleeper);
+        self.enter(id, out, step == Step::Continue);
+        true
+    }
+
+    /// Takes an operation in, and sends what can go of one that is `queued` with more to send.
+    #[inline(always)]
+    fn enter(&mut self, id: Id, mut out: Outgoing, queued: bool) {
+        let peer = out.peer;
+        if queued && out.unstarted.is_none() {
+            out.rush(&mut self.transport, out.ahead, |_| Frame::more());
+        }
+        self.core.outgoing.insert(out);
         if queued {
             self.core.links[peer].held += 1;
             self.core.links.request(peer, id);
             self.pump();
         }
-        Ok(())
     }
 
     /// Sends the first frame. `None` if the operation needs no state after all.
@@ -260,20 +291,7 @@ impl<T: Transport> Context<T> {
                     };
                     return self.gathered(whole, send).map(|()| None);
                 }
-                out.ahead = match self.core.links[peer].throttled {
-                    true => 0,
-                    false if len <= limits.eager => len,
-                    false => limits.prefix.min(len),
-                }
-                .min(MAX_AHEAD);
-                if len > limits.eager.max(out.ahead) {
-                    self.expose(out, Access::Read);
-                }
-                // The last frame asks for the completion, and only `More` frames do that.
-                let body = out.local.run(0, limits.chunk.min(out.ahead).min(len - 1));
-                out.cursor = body.len();
-                let offer = Offer { id, len, ahead: out.ahead, window: out.window };
-                self.emit(peer, &Frame::Start(envelope, offer), body.bytes(), Notify::No)
+                self.start_message(id, out, envelope, limits)
             }
             Action::Write(spans) if flags.contains(Flags::INJECT) || len <= limits.chunk => {
                 // Nothing is left to ask for, and an injected buffer is not ours for long.
@@ -316,12 +334,33 @@ impl<T: Transport> Context<T> {
                 self.gathered(operands, |this, body| this.emit(peer, &frame, body, Notify::No))
             }
         }?;
-        self.core.stats.sent[sent.path as usize] += 1;
-        let link = &mut self.core.links[peer];
-        link.open += 1;
-        link.barriers += u32::from(out.is_barrier);
-        link.held += u32::from(out.is_barrier);
-        Ok(Some(if out.cursor < out.ahead { Step::Continue } else { Step::Leave }))
+        Ok(Some(self.core.note_start(out, sent)))
+    }
+
+    /// Sends the first frame of a message that does not go whole.
+    #[inline(always)]
+    fn start_message(
+        &mut self,
+        id: Id,
+        out: &mut Outgoing,
+        envelope: Envelope,
+        limits: Limits,
+    ) -> Result<Sent, Again> {
+        let len = out.local.len();
+        out.ahead = match self.core.links[out.peer].throttled {
+            true => 0,
+            false if len <= limits.eager => len,
+            false => limits.prefix.min(len),
+        }
+        .min(MAX_AHEAD);
+        if len > limits.eager.max(out.ahead) {
+            self.expose(out, Access::Read);
+        }
+        // The last frame asks for the completion, and only `More` frames do that.
+        let body = out.local.run(0, limits.chunk.min(out.ahead).min(len - 1));
+        out.cursor = body.len();
+        let offer = Offer { id, len, ahead: out.ahead, window: out.window };
+        self.emit(out.peer, &Frame::Start(envelope, offer), body.bytes(), Notify::No)
     }
 
     fn expose(&mut self, out: &mut Outgoing, access: Access) {
@@ -411,6 +450,16 @@ impl<T: Transport> Context<T> {
 }
 
 impl Core {
+    #[inline(always)]
+    fn note_start(&mut self, out: &Outgoing, sent: Sent) -> Step {
+        self.stats.sent[sent.path as usize] += 1;
+        let link = &mut self.links[out.peer];
+        link.open += 1;
+        link.barriers += u32::from(out.is_barrier);
+        link.held += u32::from(out.is_barrier);
+        if out.cursor < out.ahead { Step::Continue } else { Step::Leave }
+    }
+
     fn advance_outgoing(&mut self, id: Id, cursor: usize, finished: bool) {
         if finished {
             self.finish_outgoing(id, Ok(()));
@@ -451,9 +500,8 @@ impl Core {
     }
 
     pub fn on_reply(&mut self, from: Peer, id: Id, offset: usize, bytes: &[u8]) -> Option<()> {
-        let origin = self.origin;
         let out = self.started(from, id).filter(|out| out.flags.contains(Flags::READ))?;
-        out.local.place(offset, bytes, origin);
+        out.local.place(offset, bytes);
         if offset + bytes.len() >= out.local.len() {
             self.finish_outgoing(id, Ok(()));
         }

@@ -63,8 +63,10 @@ impl<T: Transport> Context<T> {
         let envelope = Envelope::new(flags, tag, data);
         !self.core.is_short()
             && self.core.links[peer].is_clear(flags)
-            && self.goes_whole(peer, body.len(), flags)
-            && self.send_whole(peer, envelope, body.bytes(), flags, context).is_ok()
+            && match self.goes_whole(peer, body.len(), flags) {
+                true => self.send_whole(peer, envelope, body.bytes(), flags, context).is_ok(),
+                false => self.try_start(peer, envelope, body, flags, context),
+            }
     }
 
     /// Sends a message. `flags` holds [`Flags::SEND`] and the message's space.

@@ -69,7 +69,7 @@ impl Core {
             let offer = Offer { id: access.id, len, ahead, window: access.window };
             return self.begin_incoming(from, Role::Write(memory, access.data), offer, len, body);
         }
-        let placed = memory.place(0, body, self.origin);
+        let placed = memory.place(0, body);
         self.acknowledge(from, access.id, placed);
         if placed.is_ok() {
             self.report_write(from, &memory, access.data);

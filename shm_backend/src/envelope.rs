@@ -1,7 +1,6 @@
 //! What precedes each record in an inbox: who sent it, and what it is.
 
 use transport::Identity;
-use transport::bulk::Origin;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::segment::RINGS;
@@ -18,7 +17,8 @@ pub struct Envelope {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Content {
-    Frame(Origin),
+    /// A frame, or a ticket for one.
+    Frame,
     /// The sender has closed.
     Goodbye,
     /// The sender has claimed this ring. An empty record in the ring gives it back.
@@ -29,8 +29,7 @@ impl Envelope {
     #[inline(always)]
     pub fn new(from: Identity, segment: sysv::Id, content: Content) -> Self {
         let content = match content {
-            Content::Frame(Origin::Cache) => 0,
-            Content::Frame(Origin::Memory) => u16::MAX,
+            Content::Frame => 0,
             Content::Goodbye => 1,
             Content::Claimed(ring) => 2 + u16::from(ring),
         };
@@ -45,8 +44,7 @@ impl Envelope {
     #[inline(always)]
     pub fn content(&self) -> Option<Content> {
         match self.content {
-            0 => Some(Content::Frame(Origin::Cache)),
-            u16::MAX => Some(Content::Frame(Origin::Memory)),
+            0 => Some(Content::Frame),
             1 => Some(Content::Goodbye),
             n => (usize::from(n - 2) < RINGS).then_some(Content::Claimed((n - 2) as u8)),
         }

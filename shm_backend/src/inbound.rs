@@ -12,12 +12,15 @@ use zerocopy::FromBytes;
 use crate::envelope::{Content, Envelope};
 use crate::life;
 use crate::link::Links;
-use crate::ring::{Consumer, Memory, Word};
+use crate::ring::{Consumer, Kind, Memory, Word};
 use crate::segment::{Inbox, RINGS, Ring, Segment};
 
 /// The lines taken from one lane in one poll: enough to stream, few enough to be fair.
 const RING_BATCH: u64 = 64;
 pub const INBOX_BATCH: u64 = Inbox::LINES / 2;
+
+/// The same in long frames.
+const LONG_BATCH: u32 = 6;
 
 /// Once a ring shows a backlog, we fetch this many lines ahead, so that the misses overlap.
 const BACKLOG_AHEAD: u64 = 16;
@@ -42,8 +45,8 @@ impl Inbound {
     ) -> bool {
         let mut any = false;
         for index in bits(self.active) {
-            if self.rings[usize::from(index)].peek(segment.ring(index)).is_some() {
-                any |= self.offer_run(index, segment, links, sink)
+            if let Some(record) = self.rings[usize::from(index)].peek(segment.ring(index)) {
+                any |= record.kind == Kind::Inline && self.offer_run(index, segment, links, sink)
                     || self.drain_ring(index, RING_BATCH, segment, links, sink);
             }
         }
@@ -99,7 +102,7 @@ impl Inbound {
     ) -> bool {
         let (ring, peer) = (segment.ring(index), self.senders[usize::from(index)]);
         let (consumer, link) = (&mut self.rings[usize::from(index)], &mut links[peer]);
-        let start = consumer.position();
+        let (start, mut long) = (consumer.position(), 0);
         while consumer.position() - start < lines
             && let Some(record) = consumer.peek(ring)
             && record.sequence == link.received
@@ -110,6 +113,14 @@ impl Inbound {
                 link.ring_in = None;
                 self.free_ring(index, segment);
                 return true;
+            }
+            if record.kind == Kind::Ticket {
+                let redeem = |ticket: &[u8]| link.redeem(peer, ticket, segment, sink);
+                self.malformed += u64::from(consumer.take(ring, record, redeem).is_none());
+                if lines == RING_BATCH && ends_batch(&mut long, sink) {
+                    break;
+                }
+                continue;
             }
             if (consumer.position() - start) % (BACKLOG_AHEAD / 2) == 1 {
                 fetch_backlog(ring, consumer);
@@ -162,7 +173,7 @@ impl Inbound {
         mut gone: impl FnMut(Peer, Fault),
     ) {
         let (inbox, mut consumer) = (segment.inbox(), self.inbox);
-        let start = consumer.position();
+        let (start, mut long) = (consumer.position(), 0);
         while consumer.position() - start < lines
             && let Some(record) = consumer.peek(inbox)
         {
@@ -181,10 +192,11 @@ impl Inbound {
                     sink.met(peer, who);
                 }
                 match envelope.content() {
-                    Some(Content::Frame(origin)) => {
-                        sink.expect(origin);
-                        link.deliver(peer, frame, sink);
+                    Some(Content::Frame) if record.kind == Kind::Ticket => {
+                        let redeemed = link.redeem(peer, frame, segment, sink);
+                        self.malformed += u64::from(redeemed.is_none());
                     }
+                    Some(Content::Frame) => link.deliver(peer, frame, sink),
                     Some(Content::Goodbye) => gone(peer, Fault::Closed),
                     Some(Content::Claimed(index))
                         if link.ring_in.is_none() && self.active & 1 << index == 0 =>
@@ -198,13 +210,21 @@ impl Inbound {
             });
             // At once, so that the sender fills this space while we copy the next record out.
             consumer.release(inbox);
-            // A request for the rest of a long message has to be out before its first part runs dry.
-            if record.len >= BULK && lines == INBOX_BATCH && sink.has_answers() {
+            let is_long = record.kind == Kind::Ticket || record.len >= BULK;
+            if is_long && lines == INBOX_BATCH && ends_batch(&mut long, sink) {
                 break;
             }
         }
         self.inbox = consumer;
     }
+}
+
+/// Counts a long frame, and says whether the poll should end with it. A request for the rest of a
+/// long message has to be out before its first part runs dry.
+#[inline(always)]
+fn ends_batch(long: &mut u32, sink: &impl Sink) -> bool {
+    *long += 1;
+    *long == LONG_BATCH || sink.has_answers()
 }
 
 /// The records of one line each at the head of a ring.

@@ -1,9 +1,10 @@
 //! The transport between contexts that can attach each other's memory.
 //!
 //! Each context owns one segment, which senders write and it alone reads. A frame is delivered once
-//! it is there, whatever becomes of its sender. Long messages stream through the inbox, so that
+//! it is there, whatever becomes of its sender. Long messages stream through cells, so that
 //! one core copies in while the other copies out.
 
+mod cells;
 mod cma;
 mod doorbell;
 mod envelope;
@@ -37,6 +38,7 @@ use crate::envelope::Content;
 use crate::inbound::{INBOX_BATCH, Inbound};
 use crate::life::Life;
 use crate::link::Links;
+use crate::ring::Kind;
 use crate::segment::Segment;
 
 /// A receiver rings no bell when it makes room, so a sleeping sender looks again after a nap. Naps
@@ -186,7 +188,7 @@ impl Transport for Shm {
         body: &[u8],
     ) -> Option<Path> {
         let link = self.links.get_mut(to).filter(|_| N + body.len() <= ring::ONE_LINE)?;
-        link.push_to_ring(head, body).map(|_| Path::Shm)
+        link.push_to_ring(Kind::Inline, head, body).map(|_| Path::Shm)
     }
 
     #[inline(always)]
@@ -272,8 +274,8 @@ impl Transport for Shm {
         self.cookie.wipe();
         // A peer that misses this finds the segment closed, if it ever looks.
         for peer in (0..self.links.bound()).map(Peer) {
-            if self.links.contains(peer) && self.links[peer].sent != 0 {
-                self.push_to_inbox(peer, Content::Goodbye, &[], &[]);
+            if self.links.contains(peer) && self.links[peer].has_begun {
+                self.push_to_inbox(peer, Content::Goodbye, Kind::Inline, &[], &[]);
             }
         }
         self.segment.header().close();

@@ -9,8 +9,9 @@ use std::time::Instant;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use transport::{Fault, Identity, Peer, Sink, Token};
+use zerocopy::FromBytes;
 
-use crate::pen::Pen;
+use crate::cells::{Shuttle, Ticket};
 use crate::ring::{Memory, Producer, Word};
 use crate::segment::{Claim, Segment};
 use crate::{life, sysv};
@@ -23,11 +24,13 @@ pub struct Link {
     /// The sequence numbers of the next record out and in.
     pub sent: u16,
     pub received: u16,
+    /// We have sent a record, from which the peer knows of us.
+    pub has_begun: bool,
     /// The ring that we hold in the peer's segment.
     pub ring_out: Option<(Claim, Producer)>,
     /// The ring that the peer holds in ours.
     pub ring_in: Option<u8>,
-    pub pen: Pen,
+    pub shuttle: Shuttle,
     /// Frames put in `ring_out` since the last one came in.
     pub unanswered: u8,
     /// Short frames that went to the inbox for want of a ring.
@@ -76,17 +79,9 @@ impl Link {
     }
 
     /// Reports the awaited frames that the peer has moved past. True if there were any.
-    #[inline(never)]
+    #[inline(always)]
     pub fn report_processed(&mut self, sink: &mut impl Sink) -> bool {
-        let (Some(segment), before) = (&self.segment, self.awaited.len()) else { return false };
-        let head = |ring| match ring {
-            Some(index) => segment.ring(index).load(Word::Head, Acquire),
-            None => segment.inbox().load(Word::Head, Acquire),
-        };
-        while let Some(frame) = self.awaited.pop_front_if(|frame| head(frame.ring) >= frame.end) {
-            sink.done(frame.token);
-        }
-        self.awaited.len() != before
+        report_processed(&mut self.awaited, self.segment.as_deref(), sink)
     }
 
     /// Passes a frame from the peer on, after the news of ours that it may be the answer to.
@@ -97,6 +92,28 @@ impl Link {
         }
         self.unanswered = 0;
         sink.frame(peer, frame);
+    }
+
+    /// [`deliver`](Self::deliver) for the frame in a cell. `None` if `ticket` names none.
+    #[inline(never)]
+    pub fn redeem(
+        &mut self,
+        peer: Peer,
+        ticket: &[u8],
+        ours: &Segment,
+        sink: &mut impl Sink,
+    ) -> Option<()> {
+        let ticket = Ticket::read_from_bytes(ticket).ok()?;
+        let theirs = self.segment.as_deref();
+        let cell = self.shuttle.find(ours, theirs, ticket)?;
+        let frame = cell.frame(ticket);
+        if !self.awaited.is_empty() {
+            report_processed(&mut self.awaited, theirs, sink);
+        }
+        self.unanswered = 0;
+        sink.frame(peer, frame);
+        cell.free();
+        Some(())
     }
 
     /// Asks the kernel whether the peer is still there.
@@ -110,6 +127,23 @@ impl Link {
             (false, true) => Ok(()),
         }
     }
+}
+
+#[inline(never)]
+fn report_processed(
+    awaited: &mut VecDeque<Awaited>,
+    segment: Option<&Segment>,
+    sink: &mut impl Sink,
+) -> bool {
+    let (Some(segment), before) = (segment, awaited.len()) else { return false };
+    let head = |ring| match ring {
+        Some(index) => segment.ring(index).load(Word::Head, Acquire),
+        None => segment.inbox().load(Word::Head, Acquire),
+    };
+    while let Some(frame) = awaited.pop_front_if(|frame| head(frame.ring) >= frame.end) {
+        sink.done(frame.token);
+    }
+    awaited.len() != before
 }
 
 #[derive(Default)]
@@ -132,9 +166,10 @@ impl Links {
             segment: None,
             sent: 0,
             received: 0,
+            has_begun: false,
             ring_out: None,
             ring_in: None,
-            pen: Pen::default(),
+            shuttle: Shuttle::default(),
             unanswered: 0,
             heat: 0,
             sent_at_tick: 0,

@@ -1,17 +1,18 @@
 //! Putting records into a peer's segment.
 //!
-//! A short frame goes into our private ring there, if we hold one and it has room. Everything else
-//! goes into the inbox. One sequence counts both, which lets the receiver restore the order.
+//! A short frame goes into our private ring there, if we hold one and it has room. So does the
+//! ticket of a long frame that has found a cell. Everything else goes into the inbox. One sequence
+//! counts both, which lets the receiver restore the order.
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use transport::bulk::Origin;
 use transport::{Again, Fault, Notify, Path, Peer, Sent, Sink, crowd};
 use zerocopy::IntoBytes;
 
+use crate::cells::Ends;
 use crate::envelope::{Content, Envelope};
 use crate::link::{Awaited, Link};
-use crate::ring::{Intent, Memory, Producer, Turn, Word};
+use crate::ring::{Intent, Kind, Memory, Producer, Turn, Word};
 use crate::segment::{Claim, Inbox, RINGS, Ring};
 use crate::{Shm, life};
 
@@ -29,13 +30,13 @@ const TURN_SPINS: u32 = 256;
 impl Link {
     /// Returns the ring, and the position at which the frame ends.
     #[inline(always)]
-    pub fn push_to_ring(&mut self, head: &[u8], body: &[u8]) -> Option<(u8, u64)> {
+    pub fn push_to_ring(&mut self, kind: Kind, head: &[u8], body: &[u8]) -> Option<(u8, u64)> {
         let (claim, producer) = self.ring_out.as_mut()?;
         let (ring, header) = (claim.ring(), claim.header());
         if head.len() + body.len() > Ring::LONGEST || header.is_closed() {
             return None;
         }
-        let end = producer.push(ring, self.sent, [&[], head, body], &mut self.pen)?;
+        let end = producer.push(ring, self.sent, kind, [&[], head, body])?;
         self.sent = self.sent.wrapping_add(1);
         if self.unanswered < BURST {
             self.unanswered += 1;
@@ -56,9 +57,9 @@ impl Shm {
         body: &[u8],
         notify: Notify,
     ) -> Result<Sent, Again> {
-        let (ring, end) = match self.links[to].push_to_ring(head, body) {
+        let (ring, end) = match self.links[to].push_to_ring(Kind::Inline, head, body) {
             Some((ring, end)) => (Some(ring), end),
-            None => (None, self.send_by_inbox(to, head, body)?),
+            None => self.send_past_ring(to, head, body)?,
         };
         let Notify::Processed(token) = notify else {
             return Ok(Sent { path: Path::Shm, pending: false });
@@ -72,10 +73,45 @@ impl Shm {
         Ok(Sent { path: Path::Shm, pending: true })
     }
 
+    /// Returns the ring that took the record, or `None` for the inbox, and where the record ends.
     #[inline(never)]
-    fn send_by_inbox(&mut self, to: Peer, head: &[u8], body: &[u8]) -> Result<u64, Again> {
-        let origin = if self.links[to].pen.streams() { Origin::Memory } else { Origin::Cache };
-        let Some(end) = self.push_to_inbox(to, Content::Frame(origin), head, body) else {
+    fn send_past_ring(
+        &mut self,
+        to: Peer,
+        head: &[u8],
+        body: &[u8],
+    ) -> Result<(Option<u8>, u64), Again> {
+        let link = &mut self.links[to];
+        // A peer that knows of us frees our cells if we die.
+        let theirs = link.segment.as_deref().filter(|_| link.has_begun);
+        let ticket =
+            theirs.filter(|_| head.len() + body.len() > Ring::LONGEST).and_then(|theirs| {
+                let ends = Ends { us: (self.who, &self.segment), them: (link.who, theirs) };
+                link.shuttle.load(ends, link.introduced, head, body)
+            });
+        let Some(ticket) = ticket else {
+            return Ok((None, self.send_by_inbox(to, Kind::Inline, head, body)?));
+        };
+        if let Some((ring, end)) = link.push_to_ring(Kind::Ticket, ticket.as_bytes(), &[]) {
+            self.nap = crate::SHORTEST_NAP;
+            return Ok((Some(ring), end));
+        }
+        let sent = self.send_by_inbox(to, Kind::Ticket, ticket.as_bytes(), &[]);
+        if let (Err(Again), Link { who, segment: Some(theirs), .. }) = (sent, &self.links[to]) {
+            Ends { us: (self.who, &self.segment), them: (*who, theirs) }.withdraw(ticket);
+        }
+        Ok((None, sent?))
+    }
+
+    #[inline(never)]
+    fn send_by_inbox(
+        &mut self,
+        to: Peer,
+        kind: Kind,
+        head: &[u8],
+        body: &[u8],
+    ) -> Result<u64, Again> {
+        let Some(end) = self.push_to_inbox(to, Content::Frame, kind, head, body) else {
             self.blocked_on = Some(to);
             return Err(Again);
         };
@@ -96,6 +132,7 @@ impl Shm {
         &mut self,
         to: Peer,
         content: Content,
+        kind: Kind,
         head: &[u8],
         body: &[u8],
     ) -> Option<u64> {
@@ -111,12 +148,12 @@ impl Shm {
         let end = turn.producer.push(
             segment.inbox(),
             sequence,
+            kind,
             [envelope.as_bytes(), head, body],
-            &mut link.pen,
         )?;
         drop(turn);
         segment.header().wake();
-        link.sent = sequence.wrapping_add(1);
+        (link.sent, link.has_begun) = (sequence.wrapping_add(1), true);
         Some(end)
     }
 
@@ -129,7 +166,7 @@ impl Shm {
                 && ring.exchange_holder(0, self.life.name()).is_ok()
         };
         let Some(index) = (0..RINGS as u8).find(claim) else { return };
-        if self.push_to_inbox(to, Content::Claimed(index), &[], &[]).is_none() {
+        if self.push_to_inbox(to, Content::Claimed(index), Kind::Inline, &[], &[]).is_none() {
             return segment.ring(index).store(Word::Holder, 0, Release);
         }
         let producer = Producer::resume(segment.ring(index));
@@ -144,7 +181,10 @@ impl Shm {
         holding.retain(|&peer| {
             let link = &mut self.links[peer];
             let idle = std::mem::replace(&mut link.sent_at_tick, link.sent) == link.sent;
-            if idle && link.awaited.is_empty() && link.push_to_ring(&[], &[]).is_some() {
+            if idle
+                && link.awaited.is_empty()
+                && link.push_to_ring(Kind::Inline, &[], &[]).is_some()
+            {
                 link.ring_out = None;
             }
             link.ring_out.is_some()

@@ -27,11 +27,6 @@ pub struct Pen {
 }
 
 impl Pen {
-    #[inline]
-    pub fn streams(&self) -> bool {
-        self.streams
-    }
-
     /// # Safety
     /// `to` is writable for `bytes`, and on to the end of the cache line that they end in.
     #[inline(never)]

@@ -1,7 +1,7 @@
 //! The layout of a context's segment, and attaching other contexts' segments.
 //!
-//! The receiver owns the segment. It holds a header, an inbox that anybody may write, and a few
-//! private rings that busy senders claim. Its size does not depend on the number of peers.
+//! The receiver owns the segment. It holds a header, an inbox that anybody may write, a few
+//! private rings that busy senders claim, and cells for long frames. Its size does not depend on the number of peers.
 
 use std::io;
 use std::marker::PhantomData;
@@ -13,31 +13,32 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use transport::fork::PerProcess;
-use transport::{Fault, Identity, MAX_HEAD};
+use transport::{Fault, Identity, MAX_HEAD, bulk};
 
+use crate::cells::{CELLS, Cell};
 use crate::envelope::Envelope;
-use crate::pen::Pen;
 use crate::ring::{self, Intent, LINE, Memory, Word};
 use crate::sysv::{self, Mapping};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"rsmlxshm");
-const VERSION: u64 = 2;
+const VERSION: u64 = 3;
 
 /// What the inbox leaves room for: a tree or a butterfly over 1,024 ranks has as many partners.
 pub const RINGS: usize = 10;
 
-/// Each record costs its sender a wait for its stores, so long streams go in long ones.
+/// Each frame costs both ends a pause in their copying, so long streams go in long ones.
 pub const LONG_CHUNK: usize = 32 << 10;
+pub const LONG_FRAME: usize = LONG_CHUNK + MAX_HEAD;
 
-/// Takes frames of every length, each behind an envelope that names its sender. The longer a lap,
-/// the fewer lines a sender has to take back from the reader's own cache.
-pub type Inbox<'a> = Lane<'a, 6144, { LONG_CHUNK + MAX_HEAD + size_of::<Envelope>() }>;
+/// Takes frames of every length, each behind an envelope that names its sender.
+pub type Inbox<'a> = Lane<'a, 1920, { LONG_FRAME + size_of::<Envelope>() }>;
 /// Takes short frames from the one sender that has claimed it.
 pub type Ring<'a> = Lane<'a, 128, { 1024 + MAX_HEAD }>;
 
 const INBOX_AT: usize = 512 - CONTROL;
 const RINGS_AT: usize = INBOX_AT + Inbox::LEN;
-pub const LEN: usize = (RINGS_AT + RINGS * Ring::LEN).next_multiple_of(4096);
+const CELLS_AT: usize = RINGS_AT + RINGS * Ring::LEN;
+pub const LEN: usize = (CELLS_AT + CELLS as usize * Cell::LEN).next_multiple_of(4096);
 const _: () = assert!(LEN <= 512 << 10 && size_of::<Header>() <= INBOX_AT);
 
 /// Every field is atomic, because other processes can write any of them at any time. The first
@@ -124,6 +125,13 @@ impl Segment {
         // SAFETY: as in `inbox`.
         Lane { start: unsafe { self.mapping.start().add(at) }, segment: PhantomData }
     }
+
+    #[inline(always)]
+    pub fn cell(&self, index: u8) -> Cell<'_> {
+        let at = CELLS_AT + usize::from(index.min(CELLS - 1)) * Cell::LEN;
+        // SAFETY: as in `inbox`.
+        unsafe { Cell::new(self.mapping.start().add(at)) }
+    }
 }
 
 impl Drop for Segment {
@@ -195,7 +203,7 @@ pub struct Lane<'a, const LINES: u64, const LONGEST: usize> {
 }
 
 impl<'a, const LINES: u64, const LONGEST: usize> Lane<'a, LINES, LONGEST> {
-    const SPAN: usize = ring::most_lines(LONGEST) as usize * LINE;
+    const SPAN: usize = ring::lines(LONGEST) as usize * LINE;
     const LEN: usize = (CONTROL + LINES as usize * LINE + Self::SPAN).next_multiple_of(2 * LINE);
 
     #[inline(always)]
@@ -250,42 +258,19 @@ impl<const LINES: u64, const LONGEST: usize> Memory for Lane<'_, LINES, LONGEST>
         unsafe { transport::copy(bytes.as_ptr(), to, bytes.len()) };
     }
 
-    #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     fn prefetch(self, position: u64, intent: Intent) {
-        use std::arch::asm;
-        let line = self.word(Word::Line(position)).as_ptr();
-        // SAFETY: a prefetch changes nothing, and a CPU without `prefetchw` takes it for a no-op.
-        unsafe {
-            match intent {
-                Intent::Read => {
-                    asm!("prefetcht0 [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
-                }
-                Intent::Write => {
-                    asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
-                }
-            }
+        let line = self.bytes(position, 0, 0);
+        match intent {
+            Intent::Read => bulk::fetch(line),
+            Intent::Write => bulk::claim(line),
         }
     }
 
-    #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     fn prefetch_lines(self, position: u64, count: u64) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         let first = self.bytes(position, 0, 0);
-        for line in (0..count as usize).map(|line| first.wrapping_add(line * LINE)) {
-            // SAFETY: a prefetch changes nothing.
-            unsafe { _mm_prefetch::<_MM_HINT_T0>(line.cast()) };
-        }
-    }
-
-    #[inline(always)]
-    fn write_end(self, position: u64, offset: usize, bytes: &[u8], pen: &mut Pen) {
-        if bytes.len() < transport::bulk::BULK {
-            return self.write(position, offset, bytes);
-        }
-        // SAFETY: as in `write`, and a record owns the whole of its last line.
-        unsafe { pen.write(self.bytes(position, offset, bytes.len()), bytes) };
+        (0..count as usize).for_each(|line| bulk::fetch(first.wrapping_add(line * LINE)));
     }
 
     #[inline(always)]

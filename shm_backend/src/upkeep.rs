@@ -3,6 +3,7 @@
 use transport::{Fault, Peer, Sink};
 
 use crate::Shm;
+use crate::cells::CELLS;
 use crate::ring::Memory;
 use crate::segment::Inbox;
 
@@ -54,6 +55,7 @@ impl Shm {
             if let Some(index) = link.ring_in {
                 self.inbound.free_ring(index, &self.segment);
             }
+            (0..CELLS).for_each(|index| self.segment.cell(index).evict(link.who));
             self.awaiting.retain(|&other| other != peer);
             self.holding.retain(|&other| other != peer);
             self.links.remove(peer);

@@ -5,7 +5,7 @@
 
 use std::ptr::{self, NonNull};
 
-use crate::bulk::{self, Origin};
+use crate::bulk;
 
 /// A run of the application's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,16 +84,13 @@ impl Buffer {
 
     /// [`fill`](Self::fill) from a frame, which another core or the adapter has just written.
     #[inline(always)]
-    pub fn fill_from_frame(self, bytes: &[u8], origin: Origin) -> usize {
+    pub fn fill_from_frame(self, bytes: &[u8]) -> usize {
         let len = bytes.len().min(self.len);
         if len < bulk::BULK || self.start.addr().get().abs_diff(bytes.as_ptr().addr()) < len {
             return self.fill(bytes);
         }
-        // A shorter copy is over before `take` has got going.
-        let copy =
-            if origin == Origin::Cache && bytes.len() >= 8 << 10 { bulk::take } else { bulk::read };
         // SAFETY: as in `fill`, and the two do not overlap.
-        unsafe { copy(self.start.as_ptr(), &bytes[..len]) };
+        unsafe { bulk::read(self.start.as_ptr(), &bytes[..len]) };
         len
     }
 }

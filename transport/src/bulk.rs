@@ -8,13 +8,8 @@ pub const BULK: usize = 1536;
 
 const LINE: usize = 64;
 
-/// Where the writer of a frame has left its bytes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Origin {
-    Cache,
-    #[default]
-    Memory,
-}
+/// The lines by which [`read`] runs ahead in each half. Its caller asks for the first ones.
+pub const READ_AHEAD: usize = 12;
 
 /// Whether [`stream`] goes past the caches on this CPU.
 #[inline]
@@ -59,19 +54,14 @@ macro_rules! copies {
 }
 
 copies! {
-    /// Writes lines that another core has read, asking for each well before its turn.
+    /// Writes lines that another core may have read, asking for each well before its turn.
     fn write(from, to, lines) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        const AHEAD: usize = 16;
-        // A long copy is part of a stream, whose next frame lies just behind it.
-        let claimed = if lines >= 128 { lines } else { lines.saturating_sub(AHEAD) };
-        (0..AHEAD.min(lines)).for_each(|line| x86::claim(to.add(line * LINE)));
-        for line in 0..claimed {
-            x86::claim(to.wrapping_add((line + AHEAD) * LINE));
-            _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add((line + AHEAD) * LINE).cast());
-            x86::copy_line(from, to, line);
+        const AHEAD: usize = 8;
+        for line in 0..AHEAD.min(lines / 2) {
+            claim(to.add(line * LINE));
+            claim(to.add((lines / 2 + line) * LINE));
         }
-        (claimed..lines).for_each(|line| x86::copy_line(from, to, line));
+        x86::in_halves(from, to, lines, AHEAD, |line| claim(to.add(line * LINE)));
     }
 
     /// Writes past the caches, except to lines that `bytes` cover only in part. Nothing may
@@ -80,28 +70,32 @@ copies! {
         (0..lines).for_each(|line| x86::stream_line(from, to, line));
     }
 
-    /// Reads from the cache of a core nearby. Taking its lines, and not sharing them, lets it
-    /// write them again sooner.
-    fn take(from, to, lines) {
-        const AHEAD: usize = 8;
-        // The lines behind these are the writer's next.
-        let claimed = lines.saturating_sub(AHEAD);
-        for line in 0..claimed {
-            x86::claim(from.add((line + AHEAD) * LINE).cast_mut());
-            x86::copy_line(from, to, line);
-        }
-        (claimed..lines).for_each(|line| x86::copy_line(from, to, line));
-    }
-
-    /// Reads from memory, in two halves at once: the CPU fetches ahead in each.
+    /// Reads lines that another core or an adapter has written.
     fn read(from, to, lines) {
-        let half = lines / 2;
-        for line in 0..half {
-            x86::copy_line(from, to, line);
-            x86::copy_line(from, to, half + line);
-        }
-        (2 * half..lines).for_each(|line| x86::copy_line(from, to, line));
+        x86::in_halves(from, to, lines, READ_AHEAD, |line| fetch(from.add(line * LINE)));
     }
+}
+
+/// A hint that the line of `byte` is read soon.
+#[inline(always)]
+pub fn fetch(byte: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes nothing and cannot fault.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(byte.cast());
+    }
+    let _ = byte;
+}
+
+/// A hint that it is written soon.
+#[inline(always)]
+pub fn claim(byte: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as in `fetch`. Old CPUs take it for a no-op.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) byte, options(nostack, preserves_flags, readonly));
+    }
+    let _ = byte;
 }
 
 /// Orders what this thread has streamed before its later stores.
@@ -129,10 +123,32 @@ pub unsafe fn plain(to: *mut u8, bytes: &[u8]) {
 mod x86 {
     use std::arch::asm;
 
-    #[inline(always)]
-    pub fn claim(line: *mut u8) {
-        // SAFETY: a prefetch changes nothing and cannot fault. Old CPUs take it for a no-op.
-        unsafe { asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly)) }
+    /// Copies two halves at once, since the CPU fetches ahead in each, and gives a `hint` for the
+    /// lines that are `ahead` in both. Safety: as for `copy_line`, for all the lines.
+    #[inline]
+    #[target_feature(enable = "avx")]
+    pub unsafe fn in_halves(
+        from: *const u8,
+        to: *mut u8,
+        lines: usize,
+        ahead: usize,
+        hint: impl Fn(usize),
+    ) {
+        let (half, hinted) = (lines / 2, (lines / 2).saturating_sub(ahead));
+        // SAFETY: the caller's promise.
+        unsafe {
+            for line in 0..hinted {
+                hint(line + ahead);
+                hint(half + line + ahead);
+                copy_line(from, to, line);
+                copy_line(from, to, half + line);
+            }
+            for line in hinted..half {
+                copy_line(from, to, line);
+                copy_line(from, to, half + line);
+            }
+            (2 * half..lines).for_each(|line| copy_line(from, to, line));
+        }
     }
 
     macro_rules! line_moves {
@@ -173,7 +189,7 @@ mod tests {
     fn each_copy_moves_the_bytes_and_no_others_at_any_alignment() {
         let source: Vec<u8> = (0..2200).map(|n| (n % 251) as u8).collect();
         let mut memory = vec![0; 2400];
-        for copy in [write, stream, take, read] {
+        for copy in [write, stream, read] {
             for (from, to) in (0..2 * LINE).map(|n| (n % 37, n)) {
                 for len in [0, 1, 63, 64, 65, 128, 192, 1536, 1599, 2048, 2111] {
                     let bytes = &source[from..from + len];

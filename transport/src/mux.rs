@@ -166,11 +166,6 @@ impl<S: Sink, const SIDE: u32> Sink for Side<'_, S, SIDE> {
     }
 
     #[inline(always)]
-    fn expect(&mut self, origin: crate::bulk::Origin) {
-        self.0.expect(origin);
-    }
-
-    #[inline(always)]
     fn run(&mut self, from: Peer, run: &mut impl Run) {
         self.0.run(outer::<SIDE>(from), run);
     }

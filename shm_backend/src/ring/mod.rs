@@ -14,23 +14,18 @@ mod tests;
 
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 
-use transport::bulk::BULK;
-
-use crate::pen::Pen;
-
 pub const LINE: usize = 64;
 const HEADER: usize = 8;
 /// The longest record that takes a single line.
 pub const ONE_LINE: usize = LINE - HEADER;
-const MAX_PADDING: usize = 31;
 
-/// The lines of a record that its consumer asks for as soon as it sees the header. Bulk data is
-/// read in two halves at once, and each gets as many.
+/// The lines of a record that its consumer asks for as soon as it sees the header.
 const READ_AHEAD: u64 = 12;
 
-/// The most lines that a record of `len` bytes takes.
-pub const fn most_lines(len: usize) -> u64 {
-    Record { sequence: 0, padding: MAX_PADDING, len }.lines()
+/// The lines that a record of `len` bytes takes.
+#[inline(always)]
+pub const fn lines(len: usize) -> u64 {
+    (HEADER + len).div_ceil(LINE) as u64
 }
 
 /// What a line is fetched ahead for.
@@ -66,10 +61,6 @@ pub trait Memory: Copy {
     fn exchange_holder(self, from: u64, to: u64) -> Result<u64, u64>;
     /// Copies `bytes` to `offset` bytes past the start of the line at `position`.
     fn write(self, position: u64, offset: usize, bytes: &[u8]);
-    /// The same for the bytes that end a record.
-    fn write_end(self, position: u64, offset: usize, bytes: &[u8], _pen: &mut Pen) {
-        self.write(position, offset, bytes);
-    }
     /// A hint that the line at `position` is needed soon.
     fn prefetch(self, _position: u64, _intent: Intent) {}
     /// The same for reading `count` lines from there, which run on into the slack as a record does.
@@ -83,36 +74,42 @@ pub struct Record {
     /// Orders one sender's records across its ring and the inbox.
     pub sequence: u16,
     pub len: usize,
-    /// Unused bytes before the record's own.
-    pub padding: usize,
+    pub kind: Kind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Inline,
+    /// It only names the cell that holds its frame.
+    Ticket,
 }
 
 impl Record {
     #[inline(always)]
     const fn lines(self) -> u64 {
-        (HEADER + self.padding + self.len).div_ceil(LINE) as u64
+        lines(self.len)
     }
 
-    /// Never 0, so that fresh memory publishes nothing. The padding goes in the bits below it.
+    /// Never 0, so that fresh memory publishes nothing. The lowest bit is left for the kind.
     #[inline(always)]
     fn stamp(position: u64) -> u32 {
-        (position as u32) << 6 | 1 << 5
+        (position as u32) << 2 | 2
     }
 
     #[inline(always)]
     fn encode(self, position: u64) -> u64 {
         u64::from(Self::stamp(position))
-            | self.padding as u64
+            | self.kind as u64
             | u64::from(self.sequence) << 32
             | (self.len as u64) << 48
     }
 
     #[inline(always)]
     fn decode(word: u64, position: u64) -> Option<Self> {
-        (word as u32 & !(MAX_PADDING as u32) == Self::stamp(position)).then_some(Self {
+        (word as u32 & !1 == Self::stamp(position)).then_some(Self {
             sequence: (word >> 32) as u16,
             len: (word >> 48) as usize,
-            padding: word as usize & MAX_PADDING,
+            kind: if word & 1 == 0 { Kind::Inline } else { Kind::Ticket },
         })
     }
 }
@@ -138,19 +135,12 @@ impl Producer {
         &mut self,
         memory: M,
         sequence: u16,
+        kind: Kind,
         [prefix, head, body]: [&[u8]; 3],
-        pen: &mut Pen,
     ) -> Option<u64> {
         let heads = prefix.len() + head.len();
         assert!(heads + body.len() <= M::LONGEST);
-        // A copy is a tenth faster between addresses that are aligned alike.
-        let padding = match body.len() >= BULK {
-            true => body.as_ptr().addr().wrapping_sub(HEADER + heads) & MAX_PADDING,
-            false => 0,
-        };
-        // Streaming must not be left with a part of the second line.
-        let padding = if pen.streams() && HEADER + padding + heads > LINE { 0 } else { padding };
-        let record = Record { sequence, padding, len: heads + body.len() };
+        let record = Record { sequence, kind, len: heads + body.len() };
         let (start, end) = (self.tail, self.tail.wrapping_add(record.lines()));
         if end.wrapping_sub(self.seen_head) > M::LINES {
             // Acquire: pairs with the Release in `Consumer::release`.
@@ -160,13 +150,13 @@ impl Producer {
             }
         }
         // The consumer spins on the first line, so that is written last and in one go.
-        let at = HEADER + padding + heads;
+        let at = HEADER + heads;
         let near = if at + body.len() <= LINE {
             body
         } else {
             let (near, far) = body.split_at(LINE.saturating_sub(at));
             memory.prefetch(end, Intent::Read);
-            memory.write_end(start, at + near.len(), far, pen);
+            memory.write(start, at + near.len(), far);
             self.clean_from = end.saturating_add(M::LINES);
             near
         };
@@ -178,8 +168,8 @@ impl Producer {
             memory.store(Word::Line(end), 0, Relaxed);
         }
         memory.write(start, at, near);
-        memory.write(start, HEADER + padding, prefix);
-        memory.write(start, HEADER + padding + prefix.len(), head);
+        memory.write(start, HEADER, prefix);
+        memory.write(start, HEADER + prefix.len(), head);
         // Release: pairs with the Acquire in `Consumer::peek`.
         memory.store(Word::Line(start), record.encode(start), Release);
         self.tail = end;
@@ -255,15 +245,12 @@ impl Consumer {
         self.head = start.wrapping_add(record.lines());
         if record.lines() > 1 {
             memory.prefetch_lines(start, record.lines().min(READ_AHEAD));
-            if record.len >= BULK {
-                memory.prefetch_lines(start + record.lines() / 2, READ_AHEAD);
-            }
             memory.prefetch(self.head, Intent::Read);
         }
-        memory.read(start, HEADER + record.padding, record.len, f)
+        memory.read(start, HEADER, record.len, f)
     }
 
-    /// Lends the next record if it has this `sequence` and is one line with no padding, and moves
+    /// Lends the next record if it has this `sequence` and is a frame of one line, and moves
     /// past it if `f` returns `Some`.
     #[inline(always)]
     pub fn take_line(
@@ -274,7 +261,7 @@ impl Consumer {
     ) -> Option<()> {
         let word = memory.load(Word::Line(self.head), Acquire);
         let len = (word >> 48) as usize;
-        let expected = Record { sequence, len, padding: 0 }.encode(self.head);
+        let expected = Record { sequence, len, kind: Kind::Inline }.encode(self.head);
         (word == expected && (1..=ONE_LINE).contains(&len)).then_some(())?;
         memory.read(self.head, HEADER, len, f)?;
         self.head = self.head.wrapping_add(1);

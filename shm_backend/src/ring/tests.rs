@@ -99,7 +99,7 @@ impl Memory for &Model {
 }
 
 fn push(producer: &mut Producer, memory: &Model, sequence: u16, body: &[u8]) {
-    while producer.push(memory, sequence, [&[], &[], body], &mut Pen::default()).is_none() {
+    while producer.push(memory, sequence, Kind::Inline, [&[], &[], body]).is_none() {
         thread::yield_now();
     }
 }
@@ -141,7 +141,7 @@ fn records_arrive_whole_and_in_order_across_the_wrap() {
 fn payload_that_looks_like_a_header_is_not_taken_for_one() {
     // This payload covers the first word of line 1, where position 3 comes on the next lap.
     let mut forged = vec![0; LINE - HEADER];
-    forged.extend(Record { sequence: 9, padding: 0, len: 1 }.encode(3).to_le_bytes());
+    forged.extend(Record { sequence: 9, kind: Kind::Inline, len: 1 }.encode(3).to_le_bytes());
     delivers(vec![forged, vec![4; 8]]);
 }
 
@@ -156,7 +156,7 @@ fn two_senders_share_the_inbox() {
             thread::spawn(move || {
                 let mut turn = Turn::take(&*memory, name.into()).ok()?;
                 turn.producer
-                    .push(&*memory, name.into(), [&[], &[], &[name; 8]], &mut Pen::default())
+                    .push(&*memory, name.into(), Kind::Inline, [&[], &[], &[name; 8]])
                     .map(|_| name)
             })
         });

@@ -9,7 +9,7 @@ use transport::contract::{self, Party, mixed_frames, until};
 use transport::sim::Dice;
 use transport::{Fault, Identity, Notify, Peer, Run, Sink, Token, Transport};
 
-use vandal::RINGS;
+use vandal::{CELLS, RINGS};
 
 fn open(who: Identity) -> Shm {
     Shm::open(who, true).unwrap()
@@ -181,6 +181,65 @@ fn a_close_is_told_from_a_death_even_if_the_inbox_had_no_room_for_the_goodbye() 
         !b.record.lost.is_empty()
     });
     assert_eq!(b.record.lost[0].1, Fault::Closed);
+}
+
+/// Sends long frames until there is no room, and returns them.
+fn flood(sender: &mut Party<Shm>, receiver: &Party<Shm>) -> Vec<Vec<u8>> {
+    let to = sender.connect(&receiver.address);
+    let frames = (0..).map(|number| vec![number; 30_000]);
+    frames
+        .take_while(|frame| sender.transport.send(to, &frame[..], &[], Notify::No).is_ok())
+        .collect()
+}
+
+/// What an inbox holds of those frames.
+const IN_THE_INBOX: usize = 4;
+
+/// Two that have each sent the other a frame, and have read it.
+fn introduce(a: &mut Party<Shm>, b: &mut Party<Shm>) {
+    a.send(b, b"hello", Notify::No);
+    b.send(a, b"hello", Notify::No);
+    [a, b].into_iter().for_each(Party::poll);
+}
+
+#[test]
+fn long_frames_outlive_their_sender_in_either_segment() {
+    for (answered, cells) in [(false, CELLS), (true, 2 * CELLS)] {
+        let (mut a, mut b, _) = Party::pair(open);
+        if answered {
+            introduce(&mut a, &mut b);
+        }
+        let (who, frames) = (a.who, flood(&mut a, &b));
+        assert_eq!(frames.len(), cells + IN_THE_INBOX);
+        drop(a);
+        while b.transport.poll(&mut b.record) {}
+        assert!(b.record.from(who)[usize::from(answered)..] == frames);
+    }
+}
+
+#[test]
+fn cells_held_by_a_peer_block_nobody_and_come_back_when_it_goes() {
+    let (mut owner, mut sleeper, peer) = Party::pair(open);
+    introduce(&mut owner, &mut sleeper);
+    flood(&mut owner, &sleeper);
+    let mut other = Party::open(&mut open);
+    assert_eq!(flood(&mut other, &owner).len(), IN_THE_INBOX);
+    other.deliver(&mut owner, IN_THE_INBOX);
+
+    drop(sleeper);
+    owner.transport.watch(peer);
+    while owner.transport.poll(&mut owner.record) {}
+    assert_eq!(owner.record.lost, [(peer, Fault::Closed)]);
+    assert_eq!(flood(&mut other, &owner).len(), CELLS + IN_THE_INBOX);
+}
+
+#[test]
+fn a_ticket_that_finds_no_room_leaves_its_cell_free() {
+    let (mut a, mut b, peer) = Party::pair(open);
+    while a.transport.send(peer, b"filler", &[], Notify::No).is_ok() {}
+    assert!((0..2 * CELLS).all(|_| flood(&mut a, &b).is_empty()));
+    while b.transport.poll(&mut b.record) {}
+    assert_eq!(flood(&mut a, &b).len(), CELLS + IN_THE_INBOX);
 }
 
 #[test]

@@ -16,9 +16,12 @@ pub const RINGS: usize = 10;
 const LONGEST_FRAME: usize = 32_896;
 const STATE: usize = 48;
 const INBOX: usize = 256;
-const FIRST_RING: usize = 426_752;
+const FIRST_RING: usize = 156_416;
 const RING: usize = 9_728;
-const _: () = assert!((FIRST_RING + RINGS * RING).next_multiple_of(4096) == Shm::SEGMENT_LEN);
+const FIRST_CELL: usize = FIRST_RING + RINGS * RING;
+pub const CELLS: usize = 8;
+const CELL: usize = 33_024;
+const _: () = assert!((FIRST_CELL + CELLS * CELL).next_multiple_of(4096) == Shm::SEGMENT_LEN);
 
 fn segment_id(party: &Party<Shm>) -> u32 {
     u32::from_le_bytes(party.address.local) - 1
@@ -40,7 +43,7 @@ pub fn vandalise(script: &[u8]) -> u64 {
         let (lane, lines) = match pick % 4 {
             0 => (FIRST_RING, 128),
             1 => (FIRST_RING + pick % RINGS * RING, 128),
-            _ => (INBOX, 6144),
+            _ => (INBOX, 1920),
         };
         let (side, address) = (usize::from(y % 2), parties[usize::from(z % 8 != 0)].address);
         let sender = (parties[side].who.endpoint, segment_id(&parties[side]));
@@ -60,15 +63,25 @@ pub fn vandalise(script: &[u8]) -> u64 {
                 // A record that is stamped as published, at the head or just past it.
                 let position = words[lane / 8].load(Relaxed).wrapping_add((z % 4 / 3).into());
                 let at = lane + 256 + (position % lines) as usize * 64;
-                let shape = if z < 128 { value & 0x001f_000f } else { value };
                 let (endpoint, id) = if y < 192 { sender } else { (value % 4, u32::MAX) };
-                write(at, u64::from((position as u32) << 6 | 32) | (shape >> 8 & 31) | shape << 32);
-                write(at + 8, endpoint);
+                // A ticket is mostly of the right length, and names one of 32 places.
+                let (is_ticket, ticket) = (value >> 8 & 1, value | u64::from(y % 32) << 32);
+                let shape = match z {
+                    0..96 if is_ticket == 1 => {
+                        value & 15 | if lane == INBOX { 21 } else { 5 } << 16
+                    }
+                    0..128 => value & 0x001f_000f,
+                    _ => value,
+                };
+                write(at, u64::from((position as u32) << 2 | 2) | is_ticket | shape << 32);
+                write(at + 8, if lane == INBOX { endpoint } else { ticket });
                 write(at + 16, u64::from(id) | u64::from(x / 16) << 48);
+                write(at + 24, ticket);
             }
             _ => match z % 16 {
                 0 => write(STATE, value % 5),
-                1..6 => write(lane + 128, value << 32),
+                1..5 => write(lane + 128, value << 32),
+                5 => write(FIRST_CELL + pick % CELLS * CELL, value % 2),
                 other => {
                     let at = lane + [0, 136, 144][usize::from(other % 3)];
                     let near = words[at / 8].load(Relaxed).wrapping_add(value % 9).wrapping_sub(4);
