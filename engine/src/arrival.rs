@@ -286,12 +286,14 @@ impl<T: Transport> Context<T> {
         flags: Flags,
         context: usize,
     ) -> bool {
-        let endpoint =
-            if source == ANY_SOURCE { Some(0) } else { self.core.known_endpoint(source) };
-        let Some(endpoint) = endpoint.filter(|_| Express::suits(flags)) else { return false };
+        let endpoint = if source == ANY_SOURCE { 0 } else { self.core.known_endpoint(source) };
+        if endpoint == 0 && source != ANY_SOURCE || !Express::suits(flags) {
+            return false;
+        }
         let pattern = Pattern { source: endpoint, tag, ignore };
         let landing = Landing { buffer, context, flags };
-        self.core.receives.lock().post_plain(Plain { pattern, landing, source })
+        let Some(mut receives) = self.core.receives.try_lock() else { return false };
+        receives.post_plain(Plain { pattern, landing, source })
     }
 
     fn post(&mut self, pattern: Pattern, mut receive: Receive) -> Result<(), Error> {

@@ -100,12 +100,16 @@ impl Core {
     /// The endpoint id that messages from `source` carry. It connects to nothing.
     #[inline(always)]
     pub fn endpoint_of(&mut self, source: u64) -> Result<u64, Error> {
-        self.known_endpoint(source).map_or_else(|| self.look_up_endpoint(source), Ok)
+        match self.known_endpoint(source) {
+            0 => self.look_up_endpoint(source),
+            endpoint => Ok(endpoint),
+        }
     }
 
+    /// The same if it has been worked out, and otherwise 0.
     #[inline(always)]
-    pub fn known_endpoint(&self, source: u64) -> Option<u64> {
-        self.cached_route(source).map(|route| route.endpoint).filter(|&endpoint| endpoint != 0)
+    pub fn known_endpoint(&self, source: u64) -> u64 {
+        self.cached_route(source).map_or(0, |route| route.endpoint)
     }
 
     #[inline(always)]

@@ -229,11 +229,15 @@ impl Frame {
     /// The envelope and body of a whole, tagged message; `None` for anything else.
     #[inline(always)]
     pub fn decode_tagged(bytes: &[u8]) -> Option<(Envelope, &[u8])> {
-        const TAGGED: u8 = Space::Tagged as u8;
+        let plain = first_word(WHOLE, Space::Tagged as u8, 0);
         let mut words = Words(bytes);
-        let (WHOLE, flags, _) = words.first()? else { return None };
-        (flags & COUNT == TAGGED).then_some(())?;
-        Some((words.envelope(TAGGED | flags & HAS_DATA)?, words.0))
+        let (first, tag) = (words.next()?, words.next()?);
+        let data = match first ^ plain {
+            0 => None,
+            other if other == first_word(0, HAS_DATA, 0) => Some(words.next()?),
+            _ => return None,
+        };
+        Some((Envelope { space: Space::Tagged, tag, data }, words.0))
     }
 
     /// The head of a `More` frame.
