@@ -48,6 +48,16 @@ impl Incoming {
         }
     }
 
+    /// Whether `len` bytes may come now: at an offset that we asked for, or else unasked.
+    #[inline(always)]
+    fn expects(&self, from: Peer, offset: Option<usize>, len: usize) -> bool {
+        self.peer == from
+            && match offset {
+                Some(offset) => self.pulled && offset == self.cursor,
+                None => self.cursor + len <= self.offer.ahead,
+            }
+    }
+
     /// Whether all that we want has moved, and all that comes unasked has come.
     pub fn is_whole(&self) -> bool {
         self.cursor >= self.end.max(self.offer.ahead)
@@ -106,11 +116,28 @@ impl Core {
         let Some(incoming) = self.incoming.get(id).filter(|incoming| !incoming.is_whole()) else {
             return Some(());
         };
-        let expected = match offset {
-            Some(offset) => incoming.pulled && offset == incoming.cursor,
-            None => incoming.cursor + bytes.len() <= incoming.offer.ahead,
+        incoming.expects(from, offset, bytes.len()).then(|| self.place(id, bytes))
+    }
+
+    /// What [`on_frame`](Self::on_frame) does with the next bytes of a receive into one buffer: the
+    /// memory stands idle between two copies. Otherwise nothing has changed.
+    #[inline(always)]
+    pub fn take_chunk(&mut self, from: Peer, frame: &[u8]) -> Option<()> {
+        let (named, bytes) = Frame::decode_chunk(frame)?;
+        let (id, offset) = match (named, &self.links[from].arriving) {
+            (Some((id, offset)), _) => (id, Some(offset)),
+            (None, &Arriving::Into(id)) => (id, None),
+            (None, _) => return None,
         };
-        (expected && incoming.peer == from).then(|| self.place(id, bytes))
+        let incoming = self.incoming.get(id)?;
+        let Role::Receive(receive, _) = &incoming.role else { return None };
+        (!incoming.is_whole() && incoming.expects(from, offset, bytes.len())).then_some(())?;
+        receive.buffers.place(incoming.cursor, bytes);
+        incoming.cursor += bytes.len();
+        if incoming.is_whole() {
+            self.conclude(id, Ok(()));
+        }
+        Some(())
     }
 
     fn place(&mut self, id: Id, bytes: &[u8]) {

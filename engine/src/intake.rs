@@ -116,6 +116,13 @@ impl Sink for Intake<'_, '_> {
     }
 
     #[inline(always)]
+    fn long_frame(&mut self, from: Peer, frame: &[u8]) {
+        if self.core.take_chunk(from, frame).is_none() {
+            self.frame(from, frame);
+        }
+    }
+
+    #[inline(always)]
     fn run(&mut self, from: Peer, run: &mut impl Run) {
         let Self { core, outlet: Outlet { queue: Some(queue), slots, filled } } = self else {
             return;

@@ -240,6 +240,17 @@ impl Frame {
         Some((Envelope { space: Space::Tagged, tag, data }, words.0))
     }
 
+    /// The body of a `More` frame, or of a `Data` frame with its id and offset.
+    #[inline(always)]
+    pub fn decode_chunk(bytes: &[u8]) -> Option<(Option<(Id, usize)>, &[u8])> {
+        let mut words = Words(bytes);
+        match words.first()? {
+            (MORE, ..) => Some((None, words.0)),
+            (DATA, _, id) => Some((Some((id, words.len()?)), words.0)),
+            _ => None,
+        }
+    }
+
     /// The head of a `More` frame.
     #[inline(always)]
     pub fn more() -> [U64; 1] {

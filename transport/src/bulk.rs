@@ -42,8 +42,10 @@ macro_rules! copies {
                 let (lines, end) = rest.as_chunks::<LINE>();
                 // SAFETY: the caller's promise, the three parts make up `bytes`, and there is AVX.
                 return unsafe {
-                    plain(to, start);
-                    plain(to.add(bytes.len() - end.len()), end);
+                    if bytes.len() != size_of_val(lines) {
+                        plain(to, start);
+                        plain(to.add(bytes.len() - end.len()), end);
+                    }
                     whole_lines(rest.as_ptr(), to.add(start.len()), lines.len());
                 };
             }
