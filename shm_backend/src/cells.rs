@@ -82,7 +82,7 @@ impl<'a> Cell<'a> {
             bulk::plain(to, head);
             match pen {
                 Some(pen) if body.len() >= BULK => pen.write(to.add(head.len()), body),
-                _ => bulk::write(to.add(head.len()), body),
+                _ => bulk::rewrite(to.add(head.len()), body),
             }
         }
         start

@@ -66,6 +66,11 @@ copies! {
         x86::in_halves(from, to, lines, AHEAD, |line| claim(to.add(line * LINE)));
     }
 
+    /// Writes lines that are in this core's cache.
+    fn rewrite(from, to, lines) {
+        (0..lines).for_each(|line| x86::copy_line(from, to, line));
+    }
+
     /// Writes past the caches, except to lines that `bytes` cover only in part. Nothing may
     /// publish or touch them before [`settle`].
     fn stream(from, to, lines) {
@@ -191,7 +196,7 @@ mod tests {
     fn each_copy_moves_the_bytes_and_no_others_at_any_alignment() {
         let source: Vec<u8> = (0..2200).map(|n| (n % 251) as u8).collect();
         let mut memory = vec![0; 2400];
-        for copy in [write, stream, read] {
+        for copy in [write, rewrite, stream, read] {
             for (from, to) in (0..2 * LINE).map(|n| (n % 37, n)) {
                 for len in [0, 1, 63, 64, 65, 128, 192, 1536, 1599, 2048, 2111] {
                     let bytes = &source[from..from + len];
