@@ -119,14 +119,14 @@ impl Core {
         incoming.expects(from, offset, bytes.len()).then(|| self.place(id, bytes))
     }
 
-    /// What [`on_frame`](Self::on_frame) does with the next bytes of a receive into one buffer: the
-    /// memory stands idle between two copies. Otherwise nothing has changed.
+    /// What [`on_frame`](Self::on_frame) does with the next bytes of a receive, in less time: the
+    /// memory stands idle between two copies. For any other frame nothing has changed.
     #[inline(always)]
     pub fn take_chunk(&mut self, from: Peer, frame: &[u8]) -> Option<()> {
-        let (named, bytes) = Frame::decode_chunk(frame)?;
-        let (id, offset) = match (named, &self.links[from].arriving) {
-            (Some((id, offset)), _) => (id, Some(offset)),
-            (None, &Arriving::Into(id)) => (id, None),
+        let (offset, id, bytes) = Frame::decode_chunk(frame)?;
+        let id = match (offset, &self.links[from].arriving) {
+            (Some(_), _) => id,
+            (None, &Arriving::Into(id)) => id,
             (None, _) => return None,
         };
         let incoming = self.incoming.get(id)?;

@@ -240,13 +240,13 @@ impl Frame {
         Some((Envelope { space: Space::Tagged, tag, data }, words.0))
     }
 
-    /// The body of a `More` frame, or of a `Data` frame with its id and offset.
+    /// The offset, id and body of a `Data` frame, or of a `More` frame, which has no offset.
     #[inline(always)]
-    pub fn decode_chunk(bytes: &[u8]) -> Option<(Option<(Id, usize)>, &[u8])> {
+    pub fn decode_chunk(bytes: &[u8]) -> Option<(Option<usize>, Id, &[u8])> {
         let mut words = Words(bytes);
         match words.first()? {
-            (MORE, ..) => Some((None, words.0)),
-            (DATA, _, id) => Some((Some((id, words.len()?)), words.0)),
+            (MORE, _, id) => Some((None, id, words.0)),
+            (DATA, _, id) => Some((Some(words.len()?), id, words.0)),
             _ => None,
         }
     }

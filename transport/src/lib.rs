@@ -153,7 +153,7 @@ pub trait Sink {
     /// The next frame from `from`, lent for this call only.
     fn frame(&mut self, from: Peer, frame: &[u8]);
 
-    /// The same for a frame that is known to be long.
+    /// The same, but quicker if the frame is long.
     fn long_frame(&mut self, from: Peer, frame: &[u8]) {
         self.frame(from, frame);
     }

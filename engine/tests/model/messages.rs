@@ -53,7 +53,11 @@ impl Run<'_> {
         let mut flags = SEND | Flags::DATA | dice.pick(&levels);
         flags.set(Flags::INJECT, len <= MAX_INJECT && dice.percent(20));
         let context = &mut self.cluster.nodes[from].context;
-        match context.send(to as u64, &lent.parts, tag, number as u64, flags, number) {
+        // As the short forms do.
+        let at_once = matches!(lent.parts[..], [only]
+            if context.try_send(to as u64, only, tag, number as u64, flags, number));
+        let mut send = || context.send(to as u64, &lent.parts, tag, number as u64, flags, number);
+        match if at_once { Ok(()) } else { send() } {
             Ok(()) if flags.contains(Flags::INJECT) => lent.reuse(),
             Ok(()) => {}
             Err(Error::Again) => return,
