@@ -14,7 +14,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use transport::bulk::{self, BULK, READ_AHEAD};
-use transport::{Identity, MAX_HEAD};
+use transport::{Identity, MAX_FRAME, MAX_HEAD};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::pen::Pen;
@@ -70,9 +70,9 @@ impl<'a> Cell<'a> {
     }
 
     /// Fills a cell that we have claimed, from `skip` bytes on. One that is in our cache needs no
-    /// pen. Returns where the frame starts.
+    /// pen, nor the word on whose lines these are. Returns where the frame starts.
     #[inline(always)]
-    fn fill(self, skip: usize, head: &[u8], body: &[u8], pen: Option<&mut Pen>) -> usize {
+    fn fill(self, skip: usize, head: &[u8], body: &[u8], pen: Option<(&mut Pen, bool)>) -> usize {
         assert!(skip + head.len() + body.len() <= LONG_FRAME);
         let start = skip + body.as_ptr().addr().wrapping_sub(head.len()) % ALIGNMENT;
         // SAFETY: the cell has room for the frame at that start, and on to the end of a line. The
@@ -81,7 +81,9 @@ impl<'a> Cell<'a> {
             let to = self.start.add(LINE + start).as_ptr();
             bulk::plain(to, head);
             match pen {
-                Some(pen) if body.len() >= BULK => pen.write(to.add(head.len()), body),
+                Some((pen, theirs)) if body.len() >= BULK => {
+                    pen.write(to.add(head.len()), body, theirs)
+                }
                 _ => bulk::rewrite(to.add(head.len()), body),
             }
         }
@@ -143,6 +145,17 @@ impl<'a> Ends<'a> {
         cell.claim(guest).then_some(cell)
     }
 
+    /// Whether a cell will come free as soon as both ends poll.
+    pub fn use_any(self) -> bool {
+        (0..2 * CELLS).any(|place| self.uses(place))
+    }
+
+    #[inline(always)]
+    fn uses(self, place: u8) -> bool {
+        let (cell, guest) = self.cell(place);
+        cell.guest().load(Relaxed) == name(guest)
+    }
+
     /// Frees the cell of a ticket that could not be sent.
     pub fn withdraw(self, ticket: Ticket) {
         self.cell(ticket.place).0.free();
@@ -167,7 +180,15 @@ impl Warm {
 
     #[inline(always)]
     fn note(&mut self, place: u8, len: usize) {
-        self.0 = self.0 & !(Self::ANY_LENGTH << place) | 1 << Self::group(len) << place;
+        self.forget(place);
+        self.0 |= 1 << Self::group(len) << place;
+    }
+
+    /// True if it was warm.
+    #[inline(always)]
+    fn forget(&mut self, place: u8) -> bool {
+        let rest = self.0 & !(Self::ANY_LENGTH << place);
+        std::mem::replace(&mut self.0, rest) != rest
     }
 
     /// Forgets and returns the shortest that is warm for all of `len`, or else the longest.
@@ -203,21 +224,28 @@ impl Shuttle {
     pub fn load(&mut self, ends: Ends, attached: bool, head: &[u8], body: &[u8]) -> Option<Ticket> {
         let len = head.len() + body.len();
         let ticket = |place, start| Ticket { start: start as u16, len: len as u16, place };
-        while let Some(place) = self.warm.take(len) {
+        let warm_is_best = len <= MAX_FRAME || self.pen.may_rest();
+        while warm_is_best && let Some(place) = self.warm.take(len) {
             if let Some(cell) = ends.claim(place) {
                 return Some(ticket(place, cell.fill(0, head, body, None)));
             }
         }
-        let places = if attached { 2 * CELLS } else { CELLS };
+        // Streaming gains nothing from a long lap, and both ends may be at it.
+        let apart = len > MAX_FRAME && self.pen.streams();
+        let places = if attached && !apart { 2 * CELLS } else { CELLS };
         for _ in 0..places {
-            let place = self.next;
+            let place = if self.next < places { self.next } else { 0 };
+            if apart && ends.uses(place) {
+                return None;
+            }
             self.next = if place + 1 < places { place + 1 } else { 0 };
             if let Some(cell) = ends.claim(place) {
                 bulk::claim(ends.cell(self.next).0.start.as_ptr());
                 let skip = usize::from(self.skip) + if place == 0 { len / LINE * LINE } else { 0 };
                 let skip = if skip + len <= LONG_FRAME { skip } else { 0 };
                 self.skip = skip as u16;
-                return Some(ticket(place, cell.fill(skip, head, body, Some(&mut self.pen))));
+                let pen = (&mut self.pen, !self.warm.forget(place));
+                return Some(ticket(place, cell.fill(skip, head, body, Some(pen))));
             }
         }
         None
@@ -271,7 +299,7 @@ mod tests {
     fn an_answer_takes_the_cells_of_the_question_each_for_its_length() {
         with_ends(|there, back| {
             let (mut a, mut b) = <(Shuttle, Shuttle)>::default();
-            let lens = [16 << 10, 32 << 10, 2 << 10, 8 << 10];
+            let lens = [16 << 10, 2 << 10, 16 << 10, 8 << 10];
             let cells = carry(&mut a, &mut b, there, &lens);
             for _ in 0..3 {
                 assert_eq!(carry(&mut b, &mut a, back, &lens), cells);
@@ -281,16 +309,18 @@ mod tests {
     }
 
     #[test]
-    fn a_stream_of_any_length_goes_round_the_cells_of_both_segments() {
+    fn a_one_way_stream_goes_round_the_cells_of_both_segments() {
         with_ends(|there, _| {
             let (mut a, mut b) = <(Shuttle, Shuttle)>::default();
-            for len in [1200, 4096, 16 << 10, 20_000, LONG_FRAME - 4] {
+            for len in [1200, 4096, 11_000, 16 << 10] {
                 let send = |_| carry(&mut a, &mut b, there, &[len])[0];
                 let mut cells: Vec<_> = (0..1000).map(send).collect();
                 assert_eq!(cells[..16], cells[16..32]);
                 cells.sort_unstable();
                 cells.dedup();
                 assert_eq!(cells.len(), 16);
+                // Wherever in the cells that left off, the longest frame still fits.
+                carry(&mut a, &mut b, there, &[LONG_FRAME - 4; 8]);
             }
         });
     }

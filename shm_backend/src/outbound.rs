@@ -6,7 +6,7 @@
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use transport::{Again, Fault, Notify, Path, Peer, Sent, Sink, crowd};
+use transport::{Again, Fault, MAX_FRAME, Notify, Path, Peer, Sent, Sink, crowd};
 use zerocopy::IntoBytes;
 
 use crate::cells::Ends;
@@ -81,15 +81,18 @@ impl Shm {
         head: &[u8],
         body: &[u8],
     ) -> Result<(Option<u8>, u64), Again> {
-        let link = &mut self.links[to];
+        let (link, len) = (&mut self.links[to], head.len() + body.len());
         // A peer that knows of us frees our cells if we die.
-        let theirs = link.segment.as_deref().filter(|_| link.has_begun);
-        let ticket =
-            theirs.filter(|_| head.len() + body.len() > Ring::LONGEST).and_then(|theirs| {
-                let ends = Ends { us: (self.who, &self.segment), them: (link.who, theirs) };
-                link.shuttle.load(ends, link.introduced, head, body)
-            });
+        let theirs = link.segment.as_deref().filter(|_| link.has_begun && len > Ring::LONGEST);
+        let ends =
+            theirs.map(|theirs| Ends { us: (self.who, &self.segment), them: (link.who, theirs) });
+        let ticket = ends.and_then(|ends| link.shuttle.load(ends, link.introduced, head, body));
         let Some(ticket) = ticket else {
+            // The inbox is the slower way, so a long stream waits for the cells that it has.
+            if len > MAX_FRAME && ends.is_some_and(Ends::use_any) {
+                self.blocked_on = Some(to);
+                return Err(Again);
+            }
             return Ok((None, self.send_by_inbox(to, Kind::Inline, head, body)?));
         };
         if let Some((ring, end)) = link.push_to_ring(Kind::Ticket, ticket.as_bytes(), &[]) {

@@ -27,13 +27,29 @@ pub struct Pen {
 }
 
 impl Pen {
+    #[inline]
+    pub fn streams(&self) -> bool {
+        self.streams
+    }
+
+    /// Whether a frame of a long stream may do without the pen. Between cores that share no cache,
+    /// streaming beats even lines that are ours already, once both cores copy all the time.
+    #[inline]
+    pub fn may_rest(&mut self) -> bool {
+        let may = !self.streams && self.until_trial != 0;
+        self.until_trial -= u8::from(may);
+        may
+    }
+
+    /// A trial waits for lines that are `theirs`: the peer was the last to use them.
+    ///
     /// # Safety
     /// `to` is writable for `bytes`, and on to the end of the cache line that they end in.
     #[inline(never)]
-    pub unsafe fn write(&mut self, to: *mut u8, bytes: &[u8]) {
+    pub unsafe fn write(&mut self, to: *mut u8, bytes: &[u8], theirs: bool) {
         // SAFETY: the caller's promise.
         unsafe {
-            if self.until_trial == 0 {
+            if self.until_trial == 0 && theirs {
                 self.judge(trial(to, bytes));
             } else if self.streams {
                 stream(to, bytes);
@@ -41,7 +57,7 @@ impl Pen {
                 bulk::write(to, bytes);
             }
         }
-        self.until_trial -= 1;
+        self.until_trial = self.until_trial.saturating_sub(1);
     }
 
     /// An interrupt can spoil one trial, so it takes two in a row to change the way.
@@ -109,6 +125,15 @@ mod tests {
     }
 
     #[test]
+    fn a_pen_rests_only_until_its_next_trial_and_never_while_it_streams() {
+        let rests = |streams| {
+            let mut pen = Pen { streams, until_trial: 3, in_doubt: false };
+            (0..9).filter(|_| pen.may_rest()).count()
+        };
+        assert_eq!([rests(false), rests(true)], [3, 0]);
+    }
+
+    #[test]
     fn each_way_writes_the_bytes_and_stays_within_their_last_line() {
         let bytes: Vec<u8> = (0..3000).map(|n| (n % 251) as u8).collect();
         for (offset, len) in [(0, 2048), (8, 2999), (63, 1537), (24, 2024)] {
@@ -117,7 +142,9 @@ mod tests {
                 let start = memory.as_ptr().align_offset(64) + 64 + offset;
                 let to = memory[start..].as_mut_ptr();
                 // SAFETY: `memory` goes on for far more than the bytes and a line.
-                unsafe { Pen { streams, until_trial, in_doubt: false }.write(to, &bytes[..len]) };
+                unsafe {
+                    Pen { streams, until_trial, in_doubt: false }.write(to, &bytes[..len], true)
+                };
                 assert_eq!(memory[start..start + len], bytes[..len]);
                 let end = start - offset + (offset + len).next_multiple_of(64);
                 assert!(memory[..start].iter().chain(&memory[end..]).all(|&byte| byte == 0xee));

@@ -79,7 +79,9 @@ copies! {
 
     /// Reads lines that another core or an adapter has written.
     fn read(from, to, lines) {
-        x86::in_halves(from, to, lines, READ_AHEAD, |line| fetch(from.add(line * LINE)));
+        // In a long stream, hints only get in the way of the CPU's own fetching.
+        let ahead = if lines * LINE > crate::MAX_FRAME { lines } else { READ_AHEAD };
+        x86::in_halves(from, to, lines, ahead, |line| fetch(from.add(line * LINE)));
     }
 }
 
@@ -194,11 +196,11 @@ mod tests {
 
     #[test]
     fn each_copy_moves_the_bytes_and_no_others_at_any_alignment() {
-        let source: Vec<u8> = (0..2200).map(|n| (n % 251) as u8).collect();
-        let mut memory = vec![0; 2400];
+        let source: Vec<u8> = (0..20_000).map(|n| (n % 251) as u8).collect();
+        let mut memory = vec![0; 20_200];
         for copy in [write, rewrite, stream, read] {
             for (from, to) in (0..2 * LINE).map(|n| (n % 37, n)) {
-                for len in [0, 1, 63, 64, 65, 128, 192, 1536, 1599, 2048, 2111] {
+                for len in [0, 1, 63, 64, 65, 128, 192, 1536, 1599, 2048, 2111, 19_001] {
                     let bytes = &source[from..from + len];
                     memory.fill(0xff);
                     // SAFETY: `memory` is longer than any offset and length together.

@@ -186,14 +186,14 @@ fn a_close_is_told_from_a_death_even_if_the_inbox_had_no_room_for_the_goodbye() 
 /// Sends long frames until there is no room, and returns them.
 fn flood(sender: &mut Party<Shm>, receiver: &Party<Shm>) -> Vec<Vec<u8>> {
     let to = sender.connect(&receiver.address);
-    let frames = (0..).map(|number| vec![number; 30_000]);
+    let frames = (0..).map(|number| vec![number; 16_000]);
     frames
         .take_while(|frame| sender.transport.send(to, &frame[..], &[], Notify::No).is_ok())
         .collect()
 }
 
 /// What an inbox holds of those frames.
-const IN_THE_INBOX: usize = 4;
+const IN_THE_INBOX: usize = 7;
 
 /// Two that have each sent the other a frame, and have read it.
 fn introduce(a: &mut Party<Shm>, b: &mut Party<Shm>) {
@@ -231,6 +231,19 @@ fn cells_held_by_a_peer_block_nobody_and_come_back_when_it_goes() {
     while owner.transport.poll(&mut owner.record) {}
     assert_eq!(owner.record.lost, [(peer, Fault::Closed)]);
     assert_eq!(flood(&mut other, &owner).len(), CELLS + IN_THE_INBOX);
+}
+
+#[test]
+fn a_long_stream_waits_for_its_own_cells_but_not_for_those_of_others() {
+    let (mut owner, mut first, _) = Party::pair(open);
+    let mut second = Party::open(&mut open);
+    let streamed = [&mut first, &mut second].map(|sender| {
+        sender.send(&mut owner, b"hello", Notify::No);
+        let to = sender.connect(&owner.address);
+        let body = vec![0; sender.transport.limits(to).long_chunk];
+        (0..).take_while(|_| sender.transport.send(to, b"more", &body, Notify::No).is_ok()).count()
+    });
+    assert_eq!(streamed, [CELLS, 3]);
 }
 
 #[test]
