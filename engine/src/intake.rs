@@ -10,7 +10,7 @@ use crate::express::Landing;
 use crate::matching::Label;
 use crate::receives::Summary;
 use crate::wire::{Envelope, Frame};
-use crate::{CompletionQueue, Flags};
+use crate::{CompletionQueue, Flags, Reporter};
 
 /// The longest format of C entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,6 +22,15 @@ pub struct Entry {
     pub buffer: usize,
     pub data: u64,
     pub tag: u64,
+}
+
+impl Entry {
+    #[inline(always)]
+    fn of_receive(context: usize, Envelope { tag, data, .. }: Envelope, len: usize) -> Self {
+        let has_data = if data.is_some() { Flags::DATA } else { Flags::empty() };
+        let flags = Flags::TAGGED | Flags::RECEIVE | has_data;
+        Self { context, flags, len, buffer: 0, data: data.unwrap_or(0), tag }
+    }
 }
 
 /// The array of a read that is under way. It takes entries only while its queue holds none, so
@@ -44,6 +53,12 @@ impl<'a> Outlet<'a> {
     pub fn filled(&self) -> usize {
         self.filled
     }
+
+    /// If the next receive may be reported here: the flags that it needs, and the free slots.
+    #[inline(always)]
+    fn open(&mut self, reporter: &mut Reporter) -> Option<(Flags, &mut [MaybeUninit<Entry>])> {
+        Some((reporter.bypass(self.queue?)?, self.slots.get_mut(self.filled..)?))
+    }
 }
 
 /// What a context lends to its transport for one poll.
@@ -52,13 +67,14 @@ pub(crate) struct Intake<'a, 'o> {
     pub outlet: &'a mut Outlet<'o>,
 }
 
-impl Core {
+impl Intake<'_, '_> {
     /// Completes a plain receive, if `frame` is a whole message for one.
     #[inline(always)]
     fn take_plain(&mut self, from: Peer, frame: &[u8]) -> Option<()> {
+        let Self { core, outlet } = self;
         let (envelope, body) = Frame::decode_tagged(frame)?;
-        let summary = Summary::new(self.links[from].who.endpoint, envelope, body.len());
-        let mut receives = self.receives.lock();
+        let summary = Summary::new(core.links[from].who.endpoint, envelope, body.len());
+        let mut receives = core.receives.lock();
         let Landing { buffer, context, flags } =
             match receives.express.take(summary.label, body.len(), Flags::empty()) {
                 Some(plain) => plain.landing,
@@ -66,9 +82,16 @@ impl Core {
             };
         drop(receives);
         buffer.part(0, body.len()).fill_from_frame(body);
-        // Spelling the flags out lets the compiler drop the cases that they rule out.
-        let flags = Flags::TAGGED | Flags::RECEIVE | flags & Flags::COMPLETION;
-        self.reporter.received(self.describe(context, flags, &summary), flags);
+        if let Some((needed, [slot, ..])) = outlet.open(&mut core.reporter)
+            && flags.contains(needed)
+        {
+            slot.write(Entry::of_receive(context, envelope, body.len()));
+            outlet.filled += 1;
+        } else {
+            // Spelling the flags out lets the compiler drop the cases that they rule out.
+            let flags = Flags::TAGGED | Flags::RECEIVE | flags & Flags::COMPLETION;
+            core.reporter.received(core.describe(context, flags, &summary), flags);
+        }
         Some(())
     }
 }
@@ -86,12 +109,10 @@ fn complete_run(
         let taken = run.offer(
             #[inline(always)]
             |frame| {
-                let (Envelope { tag, data, .. }, body) = Frame::decode_tagged(frame)?;
-                let Landing { buffer, context, .. } = take(Label { source, tag }, body.len())?;
-                let len = buffer.fill(body);
-                let has_data = if data.is_some() { Flags::DATA } else { Flags::empty() };
-                let flags = Flags::TAGGED | Flags::RECEIVE | has_data;
-                slot.write(Entry { context, flags, len, buffer: 0, data: data.unwrap_or(0), tag });
+                let (envelope, body) = Frame::decode_tagged(frame)?;
+                let label = Label { source, tag: envelope.tag };
+                let Landing { buffer, context, .. } = take(label, body.len())?;
+                slot.write(Entry::of_receive(context, envelope, buffer.fill(body)));
                 Some(())
             },
         );
@@ -110,7 +131,7 @@ impl Sink for Intake<'_, '_> {
 
     #[inline(always)]
     fn frame(&mut self, from: Peer, frame: &[u8]) {
-        if self.core.take_plain(from, frame).is_none() {
+        if self.take_plain(from, frame).is_none() {
             self.core.on_frame(from, frame);
         }
     }
@@ -124,18 +145,16 @@ impl Sink for Intake<'_, '_> {
 
     #[inline(always)]
     fn run(&mut self, from: Peer, run: &mut impl Run) {
-        let Self { core, outlet: Outlet { queue: Some(queue), slots, filled } } = self else {
-            return;
-        };
-        let (Some(needed), Some(link), Some(slots)) =
-            (core.reporter.bypass(queue), core.links.get(from), slots.get_mut(*filled..))
+        let Self { core, outlet } = self;
+        let (Some((needed, slots)), Some(link)) =
+            (outlet.open(&mut core.reporter), core.links.get(from))
         else {
             return;
         };
         let Some(mut receives) = core.receives.try_lock() else { return };
         let source = link.who.endpoint;
         // Two loops, so that the first makes no call and keeps its state in registers.
-        *filled += match receives.express.is_empty() {
+        outlet.filled += match receives.express.is_empty() {
             false => complete_run(source, run, slots, |label, len| {
                 receives.express.take(label, len, needed).map(|plain| plain.landing)
             }),

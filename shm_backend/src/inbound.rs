@@ -45,8 +45,8 @@ impl Inbound {
     ) -> bool {
         let mut any = false;
         for index in bits(self.active) {
-            if let Some(record) = self.rings[usize::from(index)].peek(segment.ring(index)) {
-                any |= record.kind == Kind::Inline && self.offer_run(index, segment, links, sink)
+            if let Some(record) = self.rings[usize::from(index)].watch(segment.ring(index)) {
+                any |= record.is_line() && self.offer_run(index, segment, links, sink)
                     || self.drain_ring(index, RING_BATCH, segment, links, sink);
             }
         }

@@ -22,6 +22,10 @@ pub const ONE_LINE: usize = LINE - HEADER;
 /// The lines of a record that its consumer asks for as soon as it sees the header.
 const READ_AHEAD: u64 = 12;
 
+/// The most lines that a waiting consumer keeps asking for. In a longer record it would take lines
+/// back while the producer is still at them.
+const WATCHED: u64 = 9;
+
 /// The lines that a record of `len` bytes takes.
 #[inline(always)]
 pub const fn lines(len: usize) -> u64 {
@@ -85,6 +89,12 @@ pub enum Kind {
 }
 
 impl Record {
+    /// Whether it is a frame of one line.
+    #[inline(always)]
+    pub fn is_line(self) -> bool {
+        self.kind == Kind::Inline && self.len <= ONE_LINE
+    }
+
     #[inline(always)]
     const fn lines(self) -> u64 {
         lines(self.len)
@@ -222,6 +232,8 @@ impl<M: Memory> Drop for Turn<M> {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Consumer {
     head: u64,
+    /// The lines of the last record, if it had more than one and all can be watched.
+    watched: u64,
 }
 
 impl Consumer {
@@ -229,6 +241,14 @@ impl Consumer {
     #[inline(always)]
     pub fn peek(&self, memory: impl Memory) -> Option<Record> {
         Record::decode(memory.load(Word::Line(self.head), Acquire), self.head)
+    }
+
+    /// [`peek`](Self::peek) for a consumer that waits. The next record is likely to be as long as
+    /// the last, and its lines then cross together with the first and not after it.
+    #[inline(always)]
+    pub fn watch(&self, memory: impl Memory) -> Option<Record> {
+        memory.prefetch_lines(self.head, self.watched);
+        self.peek(memory)
     }
 
     /// Lends the bytes of the record that [`peek`](Self::peek) found, and moves past it. A length
@@ -243,6 +263,7 @@ impl Consumer {
         let record = Record { len: record.len.min(M::LONGEST), ..record };
         let start = self.head;
         self.head = start.wrapping_add(record.lines());
+        self.watched = if (2..=WATCHED).contains(&record.lines()) { record.lines() } else { 0 };
         if record.lines() > 1 {
             memory.prefetch_lines(start, record.lines().min(READ_AHEAD));
             memory.prefetch(self.head, Intent::Read);
@@ -264,7 +285,7 @@ impl Consumer {
         let expected = Record { sequence, len, kind: Kind::Inline }.encode(self.head);
         (word == expected && (1..=ONE_LINE).contains(&len)).then_some(())?;
         memory.read(self.head, HEADER, len, f)?;
-        self.head = self.head.wrapping_add(1);
+        *self = Self { head: self.head.wrapping_add(1), watched: 0 };
         Some(())
     }
 
