@@ -195,7 +195,7 @@ impl<T: Transport> Context<T> {
         if self.require_room().is_err() {
             return self.pump();
         }
-        let mut moved = self.transport.poll(&mut Intake { core: &mut self.core, outlet });
+        let mut moved = self.transport.poll(&mut Intake::new(&mut self.core, outlet));
         if self.core.links.any_ready() {
             moved |= self.pump();
         }

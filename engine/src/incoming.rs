@@ -120,9 +120,10 @@ impl Core {
     }
 
     /// What [`on_frame`](Self::on_frame) does with the next bytes of a receive, in less time: the
-    /// memory stands idle between two copies. For any other frame nothing has changed.
+    /// memory stands idle between two copies. Says whether they were the last. For any other frame
+    /// nothing has changed.
     #[inline(always)]
-    pub fn take_chunk(&mut self, from: Peer, frame: &[u8]) -> Option<()> {
+    pub fn take_chunk(&mut self, from: Peer, frame: &[u8]) -> Option<bool> {
         let (offset, id, bytes) = Frame::decode_chunk(frame)?;
         let id = match (offset, &self.links[from].arriving) {
             (Some(_), _) => id,
@@ -134,10 +135,11 @@ impl Core {
         (!incoming.is_whole() && incoming.expects(from, offset, bytes.len())).then_some(())?;
         receive.buffers.place(incoming.cursor, bytes);
         incoming.cursor += bytes.len();
-        if incoming.is_whole() {
+        let is_whole = incoming.is_whole();
+        if is_whole {
             self.conclude(id, Ok(()));
         }
-        Some(())
+        Some(is_whole)
     }
 
     fn place(&mut self, id: Id, bytes: &[u8]) {

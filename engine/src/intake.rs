@@ -63,15 +63,22 @@ impl<'a> Outlet<'a> {
 
 /// What a context lends to its transport for one poll.
 pub(crate) struct Intake<'a, 'o> {
-    pub core: &'a mut Core,
-    pub outlet: &'a mut Outlet<'o>,
+    core: &'a mut Core,
+    outlet: &'a mut Outlet<'o>,
+    /// A receive has completed.
+    served: bool,
 }
 
-impl Intake<'_, '_> {
+impl<'a, 'o> Intake<'a, 'o> {
+    #[inline(always)]
+    pub fn new(core: &'a mut Core, outlet: &'a mut Outlet<'o>) -> Self {
+        Self { core, outlet, served: false }
+    }
+
     /// Completes a plain receive, if `frame` is a whole message for one.
     #[inline(always)]
     fn take_plain(&mut self, from: Peer, frame: &[u8]) -> Option<()> {
-        let Self { core, outlet } = self;
+        let Self { core, outlet, served } = self;
         let (envelope, body) = Frame::decode_tagged(frame)?;
         let summary = Summary::new(core.links[from].who.endpoint, envelope, body.len());
         let mut receives = core.receives.lock();
@@ -81,6 +88,7 @@ impl Intake<'_, '_> {
                 None => receives.take_plain(summary.label, body.len(), Flags::empty())?,
             };
         drop(receives);
+        *served = true;
         buffer.part(0, body.len()).fill_from_frame(body);
         if let Some((needed, [slot, ..])) = outlet.open(&mut core.reporter)
             && flags.contains(needed)
@@ -138,14 +146,15 @@ impl Sink for Intake<'_, '_> {
 
     #[inline(always)]
     fn long_frame(&mut self, from: Peer, frame: &[u8]) {
-        if self.core.take_chunk(from, frame).is_none() {
-            self.frame(from, frame);
+        match self.core.take_chunk(from, frame) {
+            Some(was_last) => self.served |= was_last,
+            None => self.frame(from, frame),
         }
     }
 
     #[inline(always)]
     fn run(&mut self, from: Peer, run: &mut impl Run) {
-        let Self { core, outlet } = self;
+        let Self { core, outlet, .. } = self;
         let (Some((needed, slots)), Some(link)) =
             (outlet.open(&mut core.reporter), core.links.get(from))
         else {
@@ -167,6 +176,13 @@ impl Sink for Intake<'_, '_> {
     #[inline(always)]
     fn has_answers(&self) -> bool {
         self.core.links.any_ready()
+    }
+
+    /// An application whose last receive has completed is about to post another. A message that we
+    /// took in before that would be copied twice, which slows us enough for the next to be early too.
+    #[inline(always)]
+    fn has_enough(&self) -> bool {
+        self.served && !self.core.receives.lock().has_tagged()
     }
 
     #[inline]

@@ -197,6 +197,12 @@ impl Receives {
             && self.express.push(receive)
     }
 
+    /// Whether any tagged receive is posted.
+    #[inline(always)]
+    pub(crate) fn has_tagged(&self) -> bool {
+        !self.express.is_empty() || !self.posted[Space::Tagged as usize].is_empty()
+    }
+
     /// As [`Express::take`], for the oldest receive that accepts a tagged message.
     #[inline(never)]
     pub(crate) fn take_plain(

@@ -65,18 +65,20 @@ CASE(a_queue_grows_past_the_size_asked_for_and_keeps_order)
     }
 }
 
-/* A busy peer's short messages may complete straight into the reader's array. */
+/* Whole messages may complete straight into the reader's array. */
 static void read_bursts(struct spec spec)
 {
-    enum { BURST = 40, ROOM = 48 };
+    enum { BURST = 40 };
     open_with_manual_b(spec);
     size_t received = 0;
     for (size_t round = 0; round < scaled(300, 6); round++) {
         struct { struct op *op; char *data; size_t len, room; bool shown, has_data; } all[BURST];
+        /* One cache line, several, or a cell. */
+        size_t room = round % 5 < 3 ? 48 : round % 5 == 3 ? 600 : 2000;
         for (int i = 0; i < BURST; i++) {
             bool odd = round % 3 == 2 && random_below(8) == 0;
-            all[i].len = random_below(odd ? 2 * ROOM : 33);
-            all[i].room = odd ? random_below(ROOM) : ROOM;
+            all[i].len = random_below(odd ? 2 * room : room - 15);
+            all[i].room = odd ? random_below(room) : room;
             all[i].shown = !spec.selective || random_below(4) || i == BURST - 1;
             all[i].has_data = random_below(2);
         }

@@ -114,18 +114,19 @@ impl Inbound {
                 self.free_ring(index, segment);
                 return true;
             }
-            if record.kind == Kind::Ticket {
+            let is_long = record.kind == Kind::Ticket;
+            if is_long {
                 let redeem = |ticket: &[u8]| link.redeem(peer, ticket, segment, sink);
                 self.malformed += u64::from(consumer.take(ring, record, redeem).is_none());
-                if lines == RING_BATCH && ends_batch(&mut long, sink) {
-                    break;
+            } else {
+                if (consumer.position() - start) % (BACKLOG_AHEAD / 2) == 1 {
+                    fetch_backlog(ring, consumer);
                 }
-                continue;
+                consumer.take(ring, record, |frame| link.deliver(peer, frame, sink));
             }
-            if (consumer.position() - start) % (BACKLOG_AHEAD / 2) == 1 {
-                fetch_backlog(ring, consumer);
+            if lines == RING_BATCH && ends_batch(is_long, &mut long, sink) {
+                break;
             }
-            consumer.take(ring, record, |frame| link.deliver(peer, frame, sink));
         }
         consumer.release(ring);
         consumer.position() != start
@@ -211,7 +212,7 @@ impl Inbound {
             // At once, so that the sender fills this space while we copy the next record out.
             consumer.release(inbox);
             let is_long = record.kind == Kind::Ticket || record.len >= BULK;
-            if is_long && lines == INBOX_BATCH && ends_batch(&mut long, sink) {
+            if lines == INBOX_BATCH && ends_batch(is_long, &mut long, sink) {
                 break;
             }
         }
@@ -219,12 +220,12 @@ impl Inbound {
     }
 }
 
-/// Counts a long frame, and says whether the poll should end with it. A request for the rest of a
-/// long message has to be out before its first part runs dry.
+/// Counts a frame that `is_long`, and says whether the lane's turn should end with it. A request
+/// for the rest of a long message has to be out before its first part runs dry.
 #[inline(always)]
-fn ends_batch(long: &mut u32, sink: &impl Sink) -> bool {
-    *long += 1;
-    *long == LONG_BATCH || sink.has_answers()
+fn ends_batch(is_long: bool, long: &mut u32, sink: &impl Sink) -> bool {
+    *long += u32::from(is_long);
+    sink.has_enough() || is_long && (*long == LONG_BATCH || sink.has_answers())
 }
 
 /// The records of one line each at the head of a ring.

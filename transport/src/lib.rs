@@ -167,6 +167,12 @@ pub trait Sink {
         false
     }
 
+    /// Whether the next frame from a peer is better left to the next poll. Every poll still has to
+    /// take some from each queue that has any.
+    fn has_enough(&self) -> bool {
+        false
+    }
+
     /// What `token` waited for has happened.
     fn done(&mut self, token: Token);
 

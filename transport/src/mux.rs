@@ -171,6 +171,11 @@ impl<S: Sink, const SIDE: u32> Sink for Side<'_, S, SIDE> {
     }
 
     #[inline(always)]
+    fn has_enough(&self) -> bool {
+        self.0.has_enough()
+    }
+
+    #[inline(always)]
     fn run(&mut self, from: Peer, run: &mut impl Run) {
         self.0.run(outer::<SIDE>(from), run);
     }

@@ -42,6 +42,24 @@ fn a_flood_is_left_with_its_sender_and_can_be_received_last_first() {
 }
 
 #[test]
+fn a_local_sender_that_is_one_message_ahead_is_not_copied_twice() {
+    for len in [100, 1000, 4000, 40_000] {
+        let mut cluster = Cluster::new(0, None, CONFIG);
+        let (message, place) = (Lent::whole(&vec![1; len]), Lent::whole(&vec![0; len]));
+        cluster.send(1, 0, &message, 0, Flags::empty());
+        // Enough to move from the inbox to a ring.
+        for tag in 0..40 {
+            cluster.send(1, 0, &message, tag + 1, Flags::empty());
+            cluster.nodes[0].receive(&place, tag, 0);
+            assert_eq!(cluster.wait(0, 1)[0].entry.tag, tag);
+        }
+        assert_eq!(cluster.nodes[0].counter("unexpected"), 0, "at {len} bytes");
+        cluster.nodes[0].poll();
+        assert_eq!(cluster.nodes[0].counter("unexpected"), 1, "the next poll has to take it in");
+    }
+}
+
+#[test]
 fn only_delivery_complete_waits_for_the_receiver_to_poll() {
     for network in [None, Some(Network::with(0, Conditions { local: false, ..Conditions::CALM }))] {
         let mut cluster = Cluster::new(0, network, CONFIG);
