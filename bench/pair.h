@@ -4,10 +4,11 @@
  * which changes every figure up to fourfold. So a sample is short, and the two ranks time a bare
  * cache line between themselves just before and just after it. Rank 0 prints
  *
- *     sample FIGURE SIZE SECONDS_PER_OPERATION LINE_BEFORE LINE_AFTER SHARE_WAITED
+ *     sample FIGURE SIZE SECONDS_PER_OPERATION LINE_BEFORE LINE_AFTER SHARE_WAITED LOOP_0 LOOP_1
  *
- * and leaves the judging to the driver. Ranks on two hosts share no line, and print 0 for it. The
- * last figure is the share of the sample for which another program had a rank's core.
+ * and leaves the judging to the driver. Ranks on two hosts share no line, and print 0 for it.
+ * SHARE_WAITED is the share of the sample for which another program had a rank's core. The last two
+ * are each rank's mean time for a fixed loop, before and after.
  */
 #pragma once
 #include "common.h"
@@ -90,6 +91,21 @@ static double line_seconds(void)
     return bursts[LINE_BURSTS / 2];
 }
 
+/* A loop that fills the core, and so takes up to twice as long while the core's other hardware
+ * thread is busy. A virtual machine has no other way to see that. */
+static double loop_seconds(void)
+{
+    unsigned long a = 0, b = 0, c = 0, d = 0;
+    double start = now();
+    for (int i = 0; i < 8192; i++)
+#pragma GCC unroll 8
+        for (int n = 0; n < 8; n++) {
+            a += i, b += i, c += i, d += i;
+            __asm__ volatile("" : "+r"(a), "+r"(b), "+r"(c), "+r"(d));
+        }
+    return now() - start;
+}
+
 /* How long this thread has been ready to run without a core; 0 if the kernel does not say. */
 static double seconds_waited(void)
 {
@@ -109,22 +125,25 @@ static double sample(const struct figure *figure, size_t size, long repeats, boo
         figure->prepare(size);
     /* The line is timed outside MPI, where a transfer that needs this rank's help would stall. */
     MPI_Barrier(MPI_COMM_WORLD);
+    double loops[2] = {0};
+    loops[rank] = loop_seconds();
     double waited = -seconds_waited(), before = line_seconds(), start = now();
     double seconds = figure->run(size, repeats);
     double lasted = now() - start;
     MPI_Barrier(MPI_COMM_WORLD);
     waited += seconds_waited();
     double after = line_seconds();
+    loops[rank] += loop_seconds();
     if (figure->check)
         figure->check(size, repeats);
 
-    double both[] = {rank == 0 ? lasted : 0, waited};
-    MPI_Allreduce(MPI_IN_PLACE, both, 2, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+    double both[] = {rank == 0 ? lasted : 0, waited, loops[0] / 2, loops[1] / 2};
+    MPI_Allreduce(MPI_IN_PLACE, both, COUNT(both), MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
     double share = both[1] / both[0];
     /* A much shorter one than intended is mostly start-up. */
     if (print && rank == 0 && lasted > SAMPLE_SECONDS / 10)
-        printf("sample %s %zu %.5g %.4g %.4g %.3f\n", figure->name, size, seconds, before, after,
-               share);
+        printf("sample %s %zu %.5g %.4g %.4g %.3f %.3g %.3g\n", figure->name, size, seconds, before,
+               after, share, both[2], both[3]);
     return share > 0.5 ? 0 : both[0];
 }
 

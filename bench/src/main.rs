@@ -4,6 +4,7 @@
 //! rsmlx is reported as such, the other jobs still run, and the exit status is 1.
 
 mod job;
+mod load;
 mod pair;
 mod placement;
 mod plot;

@@ -9,8 +9,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use clap::ValueEnum;
 
 use crate::job::Stack;
+use crate::load::{Gauge, Load, Mix};
 use crate::pair::Figure;
-use crate::report::median;
 
 /// Line times within this factor of a placement's centre belong to it.
 const SPREAD: f64 = 1.4;
@@ -32,12 +32,13 @@ pub struct Sample {
     seconds: f64,
     lines: [f64; 2],
     waited: f64,
+    loops: [f64; 2],
 }
 
 impl Sample {
     /// Reads a line that a program printed, with the name of its stack in place of `sample`.
     pub fn parse(line: &str) -> Option<Self> {
-        let [stack, figure, size, seconds, before, after, waited] =
+        let [stack, figure, size, seconds, before, after, waited, loop_0, loop_1] =
             line.split(' ').collect::<Vec<_>>()[..]
         else {
             return None;
@@ -49,6 +50,7 @@ impl Sample {
             seconds: seconds.parse().ok()?,
             lines: [before.parse().ok()?, after.parse().ok()?],
             waited: waited.parse().ok()?,
+            loops: [loop_0.parse().ok()?, loop_1.parse().ok()?],
         })
     }
 }
@@ -56,7 +58,8 @@ impl Sample {
 pub struct Placement {
     /// The median bare line time; `None` between hosts.
     pub line: Option<f64>,
-    cases: BTreeMap<(Figure, usize, Stack), Vec<f64>>,
+    cases: BTreeMap<(Figure, usize, Stack), Vec<(f64, Load)>>,
+    pub mix: Mix,
 }
 
 impl Placement {
@@ -77,14 +80,14 @@ impl Placement {
     /// The median seconds per operation, given enough samples.
     pub fn seconds(&self, stack: Stack, figure: Figure, size: usize) -> Option<f64> {
         let samples = self.cases.get(&(figure, size, stack))?;
-        median(samples.clone()).filter(|_| samples.len() >= FEWEST_SAMPLES)
+        self.mix.median(samples.clone()).filter(|_| samples.len() >= FEWEST_SAMPLES)
     }
 
     /// From whichever stacks' jobs measured it.
     pub fn memcpy_seconds(&self, size: usize) -> Option<f64> {
         let of_size =
             self.cases.iter().filter(|(case, _)| (case.0, case.1) == (Figure::Memcpy, size));
-        median(of_size.flat_map(|(_, samples)| samples).copied().collect())
+        self.mix.median(of_size.flat_map(|(_, samples)| samples).copied().collect())
     }
 }
 
@@ -99,10 +102,13 @@ pub struct Results {
 impl Results {
     pub fn group(samples: &[Sample]) -> Self {
         let centres = centres(samples.iter().flat_map(|sample| sample.lines).collect());
-        let mut placements: Vec<_> = centres
-            .iter()
-            .map(|&line| Placement { line: (line > 0.0).then_some(line), cases: BTreeMap::new() })
-            .collect();
+        let empty = |&line: &f64| Placement {
+            line: (line > 0.0).then_some(line),
+            cases: BTreeMap::new(),
+            mix: Mix::default(),
+        };
+        let mut placements: Vec<_> = centres.iter().map(empty).collect();
+        let gauge = Gauge::new(samples.iter().flat_map(|sample| sample.loops).collect());
         let mut cases = BTreeSet::new();
         for sample in samples {
             let case = (sample.figure, sample.size, sample.stack);
@@ -111,7 +117,9 @@ impl Results {
                 |&centre: &f64| sample.lines.iter().all(|&line| within(line, centre, SPREAD));
             if let Some(at) = centres.iter().position(held).filter(|_| sample.waited <= MOST_WAITED)
             {
-                placements[at].cases.entry(case).or_default().push(sample.seconds);
+                let load = gauge.read(sample.loops);
+                placements[at].cases.entry(case).or_default().push((sample.seconds, load));
+                placements[at].mix.add(load);
             }
         }
         placements.retain(|placement| placement.samples() > 0);
@@ -177,7 +185,8 @@ mod tests {
 
     fn group(lines: &[(&str, usize)]) -> Results {
         let lines = lines.iter().flat_map(|&(line, copies)| std::iter::repeat_n(line, copies));
-        Results::group(&lines.map(|line| Sample::parse(line).unwrap()).collect::<Vec<_>>())
+        let on_idle_cores = |line| Sample::parse(&format!("{line} 2e-5 2e-5")).unwrap();
+        Results::group(&lines.map(on_idle_cores).collect::<Vec<_>>())
     }
 
     #[test]

@@ -84,7 +84,11 @@ pub fn write(results: &Results) -> Report {
             report.paragraph(&format!("**Too few samples to report**: {}.", placement.samples()));
             continue;
         }
-        let mut note = format!("{} samples.", placement.samples());
+        let mut note = format!(
+            "{} samples, {:.0}% of them with a busy thread beside a rank on its core.",
+            placement.samples(),
+            100.0 * placement.mix.busy_share()
+        );
         if let starved @ 1.. = results.starved(placement) {
             note += &format!(
                 " **Too few in this placement for {starved} cases** (under {FEWEST_SAMPLES}), \
@@ -242,7 +246,7 @@ mod tests {
     fn latency_row(stacks: &[(&str, f64, usize)]) -> String {
         let samples = stacks.iter().flat_map(|&(stack, us, copies)| {
             (0..copies).map(move |_| {
-                Sample::parse(&format!("{stack} echo 8 {us}e-6 8e-8 8e-8 0")).unwrap()
+                Sample::parse(&format!("{stack} echo 8 {us}e-6 8e-8 8e-8 0 2e-5 2e-5")).unwrap()
             })
         });
         let report = write(&Results::group(&samples.collect::<Vec<_>>())).to_string();
