@@ -104,6 +104,17 @@ impl<'a, 'o> Intake<'a, 'o> {
     }
 }
 
+impl Core {
+    /// Takes any other frame. True if it is known to have ended a receive.
+    #[inline(never)]
+    fn take_other(&mut self, from: Peer, frame: &[u8]) -> bool {
+        self.take_chunk(from, frame).unwrap_or_else(|| {
+            self.on_frame(from, frame);
+            false
+        })
+    }
+}
+
 /// Completes messages from `source` into `slots` for as long as `take` has a receive for them.
 /// Returns how many.
 #[inline(always)]
@@ -140,15 +151,7 @@ impl Sink for Intake<'_, '_> {
     #[inline(always)]
     fn frame(&mut self, from: Peer, frame: &[u8]) {
         if self.take_plain(from, frame).is_none() {
-            self.core.on_frame(from, frame);
-        }
-    }
-
-    #[inline(always)]
-    fn long_frame(&mut self, from: Peer, frame: &[u8]) {
-        match self.core.take_chunk(from, frame) {
-            Some(was_last) => self.served |= was_last,
-            None => self.frame(from, frame),
+            self.served |= self.core.take_other(from, frame);
         }
     }
 

@@ -240,12 +240,14 @@ impl<T: Transport> Context<T> {
         context: usize,
     ) -> bool {
         let (id, limits) = (self.core.outgoing.next_id(), self.transport.limits(peer));
-        // A longer one has a window, which a failed attempt would have to close again.
-        if body.len() > limits.eager || flags.contains(Flags::INJECT) {
+        if flags.contains(Flags::INJECT) {
             return false;
         }
         let mut out = Outgoing::of(peer, context, flags, Buffers::One(body));
-        let Ok(sent) = self.start_message(id, &mut out, envelope, limits) else { return false };
+        let Ok(sent) = self.start_message(id, &mut out, envelope, limits) else {
+            out.window.into_iter().for_each(|window| self.transport.conceal(peer, window));
+            return false;
+        };
         let step = self.core.note_start(&out, sent);
         wake(&mut self.core.sleeper);
         self.enter(id, out, step == Step::Continue);

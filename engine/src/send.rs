@@ -48,7 +48,7 @@ impl<T: Transport> Context<T> {
         path.map(|path| self.core.stats.sent[path as usize] += 1).is_some()
     }
 
-    /// [`send`](Self::send), if an eager message can start at once, to a peer already in use.
+    /// [`send`](Self::send), if the message can start at once, to a peer already in use.
     #[inline(always)]
     pub fn try_send(
         &mut self,

@@ -83,7 +83,7 @@ impl Endpoint {
             )
     }
 
-    /// The whole of a send, if it is a short one that finds the way clear.
+    /// The whole of a send of one buffer, if it finds the way clear.
     #[inline(always)]
     pub fn try_send(
         &self,

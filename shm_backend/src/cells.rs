@@ -179,6 +179,11 @@ impl Warm {
     }
 
     #[inline(always)]
+    fn any(&self) -> bool {
+        self.0 != 0
+    }
+
+    #[inline(always)]
     fn note(&mut self, place: u8, len: usize) {
         self.forget(place);
         self.0 |= 1 << Self::group(len) << place;
@@ -224,7 +229,7 @@ impl Shuttle {
     pub fn load(&mut self, ends: Ends, attached: bool, head: &[u8], body: &[u8]) -> Option<Ticket> {
         let len = head.len() + body.len();
         let ticket = |place, start| Ticket { start: start as u16, len: len as u16, place };
-        let warm_is_best = len <= MAX_FRAME || self.pen.may_rest();
+        let warm_is_best = len <= MAX_FRAME || self.warm.any() && self.pen.may_rest();
         while warm_is_best && let Some(place) = self.warm.take(len) {
             if let Some(cell) = ends.claim(place) {
                 return Some(ticket(place, cell.fill(0, head, body, None)));

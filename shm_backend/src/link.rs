@@ -111,7 +111,7 @@ impl Link {
             report_processed(&mut self.awaited, theirs, sink);
         }
         self.unanswered = 0;
-        sink.long_frame(peer, frame);
+        sink.frame(peer, frame);
         cell.free();
         Some(())
     }

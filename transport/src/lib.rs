@@ -153,11 +153,6 @@ pub trait Sink {
     /// The next frame from `from`, lent for this call only.
     fn frame(&mut self, from: Peer, frame: &[u8]);
 
-    /// The same, but quicker if the frame is long.
-    fn long_frame(&mut self, from: Peer, frame: &[u8]) {
-        self.frame(from, frame);
-    }
-
     /// A quicker way for short frames from `from`. Those that the sink leaves come to
     /// [`frame`](Self::frame), or here again, in this poll or a later one.
     fn run(&mut self, _from: Peer, _run: &mut impl Run) {}

@@ -161,11 +161,6 @@ impl<S: Sink, const SIDE: u32> Sink for Side<'_, S, SIDE> {
     }
 
     #[inline(always)]
-    fn long_frame(&mut self, from: Peer, frame: &[u8]) {
-        self.0.long_frame(outer::<SIDE>(from), frame);
-    }
-
-    #[inline(always)]
     fn has_answers(&self) -> bool {
         self.0.has_answers()
     }

@@ -249,7 +249,7 @@ impl World {
 
     fn deliver_frames(&mut self, me: Identity, from: Identity, sink: &mut impl Sink) -> bool {
         let mut any = false;
-        for turn in 0..BATCH {
+        for _ in 0..BATCH {
             let prompt = self.is_prompt();
             let node = self.node(me);
             let channel = node.channels.entry(from).or_default();
@@ -259,11 +259,7 @@ impl World {
             if !introduced {
                 sink.met(peer, from);
             }
-            // The two differ only in speed, so every kind of frame goes to each.
-            match turn % 2 {
-                0 => sink.long_frame(peer, &frame),
-                _ => sink.frame(peer, &frame),
-            }
+            sink.frame(peer, &frame);
             if let Notify::Processed(token) = notify {
                 self.node(from).news.push_back((me, News::Done(token)));
             }
