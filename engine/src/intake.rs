@@ -129,9 +129,11 @@ fn complete_run(
             #[inline(always)]
             |frame| {
                 let (envelope, body) = Frame::decode_tagged(frame)?;
-                let label = Label { source, tag: envelope.tag };
-                let Landing { buffer, context, .. } = take(label, body.len())?;
-                slot.write(Entry::of_receive(context, envelope, buffer.fill(body)));
+                let entry = Entry::of_receive(0, envelope, body.len());
+                let Landing { buffer, context, .. } =
+                    take(Label { source, tag: entry.tag }, body.len())?;
+                slot.write(Entry { context, ..entry });
+                buffer.fill(body);
                 Some(())
             },
         );

@@ -7,8 +7,8 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use smallvec::SmallVec;
 use transport::{Address, MAX_HEAD, Window};
-use zerocopy::IntoBytes;
 use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::flags::Space;
 use crate::table::Id;
@@ -230,8 +230,8 @@ impl Frame {
     #[inline(always)]
     pub fn decode_tagged(bytes: &[u8]) -> Option<(Envelope, &[u8])> {
         let plain = first_word(WHOLE, Space::Tagged as u8, 0);
-        let mut words = Words(bytes);
-        let (first, tag) = (words.next()?, words.next()?);
+        let ([first, tag], rest) = <[U64; 2]>::read_from_prefix(bytes).ok()?;
+        let (first, tag, mut words) = (first.get(), tag.get(), Words(rest));
         let data = match first ^ plain {
             0 => None,
             other if other == first_word(0, HAS_DATA, 0) => Some(words.next()?),

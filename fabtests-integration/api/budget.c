@@ -1,4 +1,4 @@
-/* Small tagged messages between two endpoints of one thread: budget send|receive
+/* Small tagged messages between two endpoints of one thread: budget send|receive BYTES
  *
  * After a warm-up, one side of each message runs with callgrind collecting, and both sides run
  * between two calls of getppid, which mark the stretch in a trace of system calls. The program
@@ -9,7 +9,7 @@
 #include <valgrind/callgrind.h>
 
 /* Several times round any ring, so that returning credits is part of the mean. */
-enum { MESSAGES = 4096 };
+enum { MESSAGES = 4096, MOST_WORDS = 512 };
 
 static _Thread_local long allocations;
 
@@ -38,22 +38,25 @@ static fi_addr_t to_receiver, to_sender;
             CALLGRIND_TOGGLE_COLLECT; \
     } while (0)
 
-static inline void transfer(bool count_send, bool count_receive)
+static inline void transfer(bool count_send, bool count_receive, size_t size)
 {
+    static uint64_t out[MOST_WORDS], in[MOST_WORDS];
+    size_t last = size / 8 - 1;
     for (uint64_t i = 1; i <= MESSAGES; i++) {
-        uint64_t word = 0;
+        out[last] = i;
         size_t goal = receiver->done + 1;
-        COUNTED_IF(count_receive, INSIST(fi_trecv(receiver->ep, &word, 8, NULL, to_sender, 7, 0, &word),
+        COUNTED_IF(count_receive, INSIST(fi_trecv(receiver->ep, in, size, NULL, to_sender, 7, 0, in),
                                          poll_once(receiver)));
-        COUNTED_IF(count_send, INSIST(fi_tinject(sender->ep, &i, 8, to_receiver, 7), poll_once(sender)));
+        COUNTED_IF(count_send, INSIST(fi_tinject(sender->ep, out, size, to_receiver, 7), poll_once(sender)));
         COUNTED_IF(count_receive, while (receiver->done < goal) poll_once(receiver));
-        REQUIRE(word == i, "message %lu arrived as %lu", i, word);
+        REQUIRE(in[last] == i, "message %lu arrived as %lu", i, in[last]);
     }
 }
 
 int main(int argc, char **argv)
 {
-    REQUIRE(argc == 2, "usage: %s send|receive", argv[0]);
+    size_t size = argc == 3 ? atol(argv[2]) : 0;
+    REQUIRE(size && size % 8 == 0 && size <= 8 * MOST_WORDS, "usage: %s send|receive BYTES", argv[0]);
     bool count_send = !strcmp(argv[1], "send");
     struct domain domain = open_domain(FI_THREAD_DOMAIN, 0);
 
@@ -67,11 +70,11 @@ int main(int argc, char **argv)
     to_sender = insert(receiver, sender->name);
     for (int i = 0; i < MESSAGES; i++)
         deliver(sender, to_receiver, receiver);
-    transfer(false, false);
+    transfer(false, false, size);
 
     allocations = 0;
     getppid();
-    transfer(count_send, !count_send);
+    transfer(count_send, !count_send, size);
     getppid();
     report("allocations", allocations);
     report("messages", MESSAGES);

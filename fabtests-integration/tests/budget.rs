@@ -5,11 +5,21 @@ use std::fs;
 
 use fabtests_integration::{Job, Outcome, scratch};
 
-/// Mean instructions of an 8 B `fi_tinject` in the release build, the test's own loop included.
-/// Both budgets are 5% above what Rust 1.95 gives, for the differences between compilers.
-const SEND_BUDGET: u64 = 170;
-/// The same for an 8 B `fi_trecv` and the `fi_cq_read` that completes it.
-const RECEIVE_BUDGET: u64 = 655;
+/// The mean instructions for messages of one size in the release build, the test's own loop included.
+struct Budget {
+    bytes: &'static str,
+    /// For `fi_tinject`.
+    send: u64,
+    /// For `fi_trecv` and the `fi_cq_read` that completes it.
+    receive: u64,
+}
+
+/// A message of one cache line, and one of several. Each figure is 5% above what Rust 1.95 gives,
+/// for the differences between compilers.
+const BUDGETS: [Budget; 2] = [
+    Budget { bytes: "8", send: 170, receive: 631 },
+    Budget { bytes: "64", send: 343, receive: 741 },
+];
 
 fn reported(outcome: &Outcome, name: &str) -> u64 {
     let start = format!("value {name} ");
@@ -26,20 +36,20 @@ fn run(job: Job) -> Outcome {
     outcome
 }
 
-fn assert_within_budget(side: &str, budget: u64) {
-    let file = scratch(&format!("budget-{side}")).join("callgrind.out");
+fn assert_within_budget(side: &str, bytes: &str, budget: u64) {
+    let file = scratch(&format!("budget-{side}-{bytes}")).join("callgrind.out");
     let output = format!("--callgrind-out-file={}", file.display());
     let callgrind = ["valgrind", "--tool=callgrind", "--collect-atstart=no", &output];
-    let outcome = run(Job::api("budget").arg(side).under(callgrind));
+    let outcome = run(Job::api("budget").arg(side).arg(bytes).under(callgrind));
 
     let profile = fs::read_to_string(&file).expect("callgrind wrote a profile");
     let total = profile.lines().find_map(|line| line.strip_prefix("totals: ")?.parse::<u64>().ok());
     let total = total.filter(|&total| total > 0).expect("callgrind counted something");
     let mean = total.div_ceil(reported(&outcome, "messages"));
-    println!("a {side} takes {mean} instructions");
+    println!("a {side} of {bytes} B takes {mean} instructions");
     assert!(
         mean <= budget,
-        "a {side} takes {mean} instructions, over its budget of {budget}; \
+        "a {side} of {bytes} B takes {mean} instructions, over its budget of {budget}; \
          `callgrind_annotate {}` shows where they go",
         file.display()
     );
@@ -47,26 +57,28 @@ fn assert_within_budget(side: &str, budget: u64) {
 
 #[test]
 fn a_small_send_stays_within_its_instruction_budget() {
-    assert_within_budget("send", SEND_BUDGET);
+    BUDGETS.iter().for_each(|budget| assert_within_budget("send", budget.bytes, budget.send));
 }
 
 #[test]
 fn a_small_receive_stays_within_its_instruction_budget() {
-    assert_within_budget("receive", RECEIVE_BUDGET);
+    BUDGETS.iter().for_each(|budget| assert_within_budget("receive", budget.bytes, budget.receive));
 }
 
 #[test]
 fn a_small_message_allocates_nothing() {
-    let outcome = run(Job::api("budget").arg("send"));
-    assert!(reported(&outcome, "allocations_to_open") > 0, "allocations go unseen\n{outcome}");
-    assert_eq!(reported(&outcome, "allocations"), 0, "allocations after the warm-up");
+    for Budget { bytes, .. } in BUDGETS {
+        let outcome = run(Job::api("budget").arg("send").arg(bytes));
+        assert!(reported(&outcome, "allocations_to_open") > 0, "allocations go unseen\n{outcome}");
+        assert_eq!(reported(&outcome, "allocations"), 0, "allocations at {bytes} B, once warm");
+    }
 }
 
 #[test]
 fn a_small_message_makes_no_system_call() {
     let file = scratch("budget-calls").join("trace");
     let strace = ["strace", "-o", file.to_str().expect("paths are UTF-8")];
-    let _ = run(Job::api("budget").arg("send").under(strace));
+    let _ = run(Job::api("budget").arg("send").arg("8").under(strace));
 
     let trace = fs::read_to_string(&file).expect("strace wrote a trace");
     let calls: Vec<_> = trace.lines().collect();

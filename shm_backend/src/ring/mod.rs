@@ -281,9 +281,10 @@ impl Consumer {
         f: impl FnOnce(&[u8]) -> Option<()>,
     ) -> Option<()> {
         let word = memory.load(Word::Line(self.head), Acquire);
-        let len = (word >> 48) as usize;
-        let expected = Record { sequence, len, kind: Kind::Inline }.encode(self.head);
-        (word == expected && (1..=ONE_LINE).contains(&len)).then_some(())?;
+        // Any difference from an empty record but the length leaves a number that is too large.
+        let empty = Record { sequence, len: 0, kind: Kind::Inline }.encode(self.head);
+        let len = (word ^ empty).rotate_left(16) as usize;
+        (1..=ONE_LINE).contains(&len).then_some(())?;
         memory.read(self.head, HEADER, len, f)?;
         *self = Self { head: self.head.wrapping_add(1), watched: 0 };
         Some(())
