@@ -6,7 +6,7 @@ use zerocopy::transmute;
 use crate::completion::wake;
 use crate::context::Waiter;
 use crate::flags::Space;
-use crate::wire::{Envelope, Frame};
+use crate::wire::{Envelope, Frame, Head};
 use crate::{Action, Context, Error, Flags, MAX_INJECT, Request, total_len};
 
 /// So short that it goes whole on every path and to a throttling peer, without asking.
@@ -150,7 +150,7 @@ impl<T: Transport> Context<T> {
         body: &[u8],
         notify: Notify,
     ) -> Result<Sent, Again> {
-        self.emit_encoded(peer, frame.encode().bytes(), body, notify)
+        self.emit_encoded(peer, frame.encode(&mut Head::default()), body, notify)
     }
 
     #[inline(never)]

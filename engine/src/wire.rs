@@ -139,7 +139,9 @@ impl Envelope {
     }
 }
 
-/// An encoded frame, less its body.
+/// Room to encode a frame, less its body. It is filled in place, since the compiler would copy all
+/// of it at each step.
+#[derive(Default)]
 pub(crate) struct Head {
     words: [U64; MAX_HEAD / 8],
     len: usize,
@@ -147,17 +149,12 @@ pub(crate) struct Head {
 
 impl Head {
     #[inline(always)]
-    fn new(kind: u8, flags: u8, id: Id) -> Self {
-        Self::of([first_word(kind, flags, id).into()])
+    fn begin(&mut self, kind: u8, flags: u8, id: Id) -> &mut Self {
+        self.and([first_word(kind, flags, id)])
     }
 
     #[inline(always)]
-    fn of<const N: usize>(words: [U64; N]) -> Self {
-        Self { words: [U64::ZERO; _], len: 0 }.and(words.map(U64::get))
-    }
-
-    #[inline(always)]
-    fn and(mut self, words: impl IntoIterator<Item = u64>) -> Self {
+    fn and(&mut self, words: impl IntoIterator<Item = impl Into<U64>>) -> &mut Self {
         for word in words {
             self.words[self.len] = word.into();
             self.len += 1;
@@ -166,64 +163,64 @@ impl Head {
     }
 
     #[inline(always)]
-    fn and_window(self, window: Option<Window>) -> Self {
-        self.and(window.into_iter().flat_map(|window| [window.address, window.key]))
+    fn and_window(&mut self, window: Option<Window>) -> &mut Self {
+        match window {
+            Some(Window { address, key }) => self.and([address, key]),
+            None => self,
+        }
     }
 
     #[inline(always)]
-    fn access(kind: u8, flags: u8, access: &Access) -> Self {
+    fn access(&mut self, kind: u8, flags: u8, access: &Access) -> &mut Self {
         let flags = flags
             | access.spans.len() as u8
             | flag(access.data.is_some(), HAS_DATA)
             | flag(access.window.is_some(), HAS_WINDOW);
-        let spans = access.spans.iter().flat_map(|span| [span.address, span.len, span.key]);
-        Self::new(kind, flags, access.id).and(spans).and(access.data).and_window(access.window)
-    }
-
-    #[inline(always)]
-    pub fn bytes(&self) -> &[u8] {
-        self.words[..self.len].as_bytes()
+        self.begin(kind, flags, access.id);
+        for span in &access.spans {
+            self.and([span.address, span.len, span.key]);
+        }
+        self.and(access.data).and_window(access.window)
     }
 }
 
 impl Frame {
     #[inline(always)]
-    pub fn encode(&self) -> Head {
-        match *self {
+    pub fn encode<'a>(&self, head: &'a mut Head) -> &'a [u8] {
+        let head = match *self {
             Self::Whole(envelope) => {
-                Head::new(WHOLE, envelope.flags(), 0).and([envelope.tag]).and(envelope.data)
+                head.begin(WHOLE, envelope.flags(), 0).and([envelope.tag]).and(envelope.data)
             }
-            Self::Start(envelope, Offer { id, len, ahead, window }) => {
-                Head::new(START, envelope.flags() | flag(window.is_some(), HAS_WINDOW), id)
-                    .and([envelope.tag])
-                    .and(envelope.data)
-                    .and([len as u64, ahead as u64])
-                    .and_window(window)
-            }
-            Self::More => Head::of(Self::more()),
+            Self::Start(envelope, Offer { id, len, ahead, window }) => head
+                .begin(START, envelope.flags() | flag(window.is_some(), HAS_WINDOW), id)
+                .and([envelope.tag])
+                .and(envelope.data)
+                .and([len as u64, ahead as u64])
+                .and_window(window),
+            Self::More => head.and(Self::more()),
             Self::Pull { id, answer, offset, end } => {
-                Head::new(PULL, 0, id).and([answer, offset as u64, end as u64])
+                head.begin(PULL, 0, id).and([answer, offset as u64, end as u64])
             }
-            Self::Data { id, offset } => Head::of(Self::data(id, offset)),
-            Self::Reply { id, offset } => Head::new(REPLY, 0, id).and([offset as u64]),
-            Self::Done { id, status } => Head::of([U64::from_bytes(Self::done(id, status))]),
-            Self::Write(ref access) => Head::access(WRITE, 0, access),
-            Self::Read(ref access) => Head::access(READ, 0, access),
-            Self::Atomic { ref access, op, datatype, fetches } => {
-                Head::access(ATOMIC, flag(fetches, FETCHES), access)
-                    .and([u64::from(op) | u64::from(datatype) << 8])
-            }
-            Self::Throttle(on) => Head::new(THROTTLE, on.into(), 0),
+            Self::Data { id, offset } => head.and(Self::data(id, offset)),
+            Self::Reply { id, offset } => head.begin(REPLY, 0, id).and([offset as u64]),
+            Self::Done { id, status } => head.and([U64::from_bytes(Self::done(id, status))]),
+            Self::Write(ref access) => head.access(WRITE, 0, access),
+            Self::Read(ref access) => head.access(READ, 0, access),
+            Self::Atomic { ref access, op, datatype, fetches } => head
+                .access(ATOMIC, flag(fetches, FETCHES), access)
+                .and([u64::from(op) | u64::from(datatype) << 8]),
+            Self::Throttle(on) => head.begin(THROTTLE, on.into(), 0),
             Self::Alias(socket) => {
                 let ip = match socket.ip() {
                     IpAddr::V4(ip) => ip.to_ipv6_mapped().to_bits(),
                     IpAddr::V6(ip) => ip.to_bits(),
                 };
-                Head::new(ALIAS, 0, socket.port().into()).and([ip as u64, (ip >> 64) as u64])
+                head.begin(ALIAS, 0, socket.port().into()).and([ip as u64, (ip >> 64) as u64])
             }
-            Self::Locate(context) => Head::new(LOCATE, 0, context.into()),
-            Self::Located(context) => Head::new(LOCATED, 0, context.into()),
-        }
+            Self::Locate(context) => head.begin(LOCATE, 0, context.into()),
+            Self::Located(context) => head.begin(LOCATED, 0, context.into()),
+        };
+        head.words[..head.len].as_bytes()
     }
 
     /// The envelope and body of a whole, tagged message; `None` for anything else.

@@ -162,10 +162,14 @@ impl<'a> Ends<'a> {
     }
 }
 
-/// The cells that we have read and not written since: a bit for each place, in one of four groups
-/// by the length that was read.
+/// The cells that we have read and not written since.
 #[derive(Default)]
-struct Warm(u64);
+struct Warm {
+    /// A bit for each place, in one of four groups by the length that was read.
+    bits: u64,
+    /// The bit that was set last. Its cell may still be in the first-level cache.
+    latest: u64,
+}
 
 impl Warm {
     const GROUP: u32 = 2 * CELLS as u32;
@@ -180,30 +184,36 @@ impl Warm {
 
     #[inline(always)]
     fn any(&self) -> bool {
-        self.0 != 0
+        self.bits != 0
     }
 
     #[inline(always)]
     fn note(&mut self, place: u8, len: usize) {
         self.forget(place);
-        self.0 |= 1 << Self::group(len) << place;
+        self.latest = 1 << Self::group(len) << place;
+        self.bits |= self.latest;
     }
 
     /// True if it was warm.
     #[inline(always)]
     fn forget(&mut self, place: u8) -> bool {
-        let rest = self.0 & !(Self::ANY_LENGTH << place);
-        std::mem::replace(&mut self.0, rest) != rest
+        let rest = self.bits & !(Self::ANY_LENGTH << place);
+        std::mem::replace(&mut self.bits, rest) != rest
     }
 
-    /// Forgets and returns the shortest that is warm for all of `len`, or else the longest.
+    /// Forgets and returns the latest if it was read for about `len`, or else the shortest that is
+    /// warm for all of `len`, or else the longest.
     #[inline(always)]
     fn take(&mut self, len: usize) -> Option<u8> {
-        let bit = match self.0 & u64::MAX << Self::group(len) {
-            0 => self.0.checked_ilog2()?,
-            enough => enough.trailing_zeros(),
+        let enough = self.bits & u64::MAX << Self::group(len);
+        let bit = match self.latest.trailing_zeros() {
+            latest if enough & self.latest != 0 && latest < Self::group(len) + Self::GROUP => {
+                latest
+            }
+            _ if enough != 0 => enough.trailing_zeros(),
+            _ => self.bits.checked_ilog2()?,
         };
-        self.0 ^= 1 << bit;
+        self.bits ^= 1 << bit;
         Some((bit % Self::GROUP) as u8)
     }
 }
@@ -301,14 +311,16 @@ mod tests {
     }
 
     #[test]
-    fn an_answer_takes_the_cells_of_the_question_each_for_its_length() {
+    fn an_answer_takes_the_cells_just_read_each_for_its_length_and_the_latest_first() {
         with_ends(|there, back| {
             let (mut a, mut b) = <(Shuttle, Shuttle)>::default();
-            let lens = [16 << 10, 2 << 10, 16 << 10, 8 << 10];
-            let cells = carry(&mut a, &mut b, there, &lens);
+            let lens = [16 << 10, 2 << 10, 8 << 10, 16 << 10];
+            let [first, short, middle, last] = carry(&mut a, &mut b, there, &lens)[..] else {
+                panic!("there were four frames")
+            };
             for _ in 0..3 {
-                assert_eq!(carry(&mut b, &mut a, back, &lens), cells);
-                assert_eq!(carry(&mut a, &mut b, there, &lens), cells);
+                assert_eq!(carry(&mut b, &mut a, back, &lens), [last, short, middle, first]);
+                assert_eq!(carry(&mut a, &mut b, there, &lens), [first, short, middle, last]);
             }
         });
     }

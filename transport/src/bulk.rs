@@ -9,7 +9,7 @@ pub const BULK: usize = 1536;
 const LINE: usize = 64;
 
 /// The lines by which [`read`] runs ahead in each half. Its caller asks for the first ones.
-pub const READ_AHEAD: usize = 12;
+pub const READ_AHEAD: usize = 6;
 
 /// Whether [`stream`] goes past the caches on this CPU.
 #[inline]
