@@ -63,7 +63,7 @@ impl Express {
     /// False if the lane is full.
     #[inline(always)]
     pub fn push(&mut self, receive: Plain) -> bool {
-        let has_room = self.tail - self.head < CAPACITY;
+        let has_room = self.len() < CAPACITY;
         if has_room {
             self.slots[self.tail % CAPACITY] = receive;
             self.tail += 1;
@@ -80,6 +80,11 @@ impl Express {
         }
         self.head += 1;
         Some(first)
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.tail - self.head
     }
 
     #[inline(always)]

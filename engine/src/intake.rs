@@ -167,14 +167,18 @@ impl Sink for Intake<'_, '_> {
         };
         let Some(mut receives) = core.receives.try_lock() else { return };
         let source = link.who.endpoint;
-        // Two loops, so that the first makes no call and keeps its state in registers.
-        outlet.filled += match receives.express.is_empty() {
-            false => complete_run(source, run, slots, |label, len| {
-                receives.express.take(label, len, needed).map(|plain| plain.landing)
-            }),
-            true => complete_run(source, run, slots, |label, len| {
+        // Two loops, so that the express one makes no call and keeps its state in registers.
+        outlet.filled += match receives.express.len() {
+            0 => complete_run(source, run, slots, |label, len| {
                 receives.take_plain(label, len, needed)
             }),
+            posted => {
+                // A look at a frame that nothing can take would fetch a line that the peer is at.
+                let most = posted.min(slots.len());
+                complete_run(source, run, &mut slots[..most], |label, len| {
+                    receives.express.take(label, len, needed).map(|plain| plain.landing)
+                })
+            }
         };
     }
 

@@ -14,8 +14,8 @@ struct Budget {
     receive: u64,
 }
 
-/// A message of one cache line, and one of several. Each figure is 5% above what Rust 1.95 gives,
-/// for the differences between compilers.
+/// A message of one cache line, and one of several. Each figure is up to 5% above what Rust 1.95
+/// gives, for the differences between compilers.
 const BUDGETS: [Budget; 2] = [
     Budget { bytes: "8", send: 170, receive: 631 },
     Budget { bytes: "64", send: 343, receive: 741 },

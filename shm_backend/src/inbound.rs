@@ -11,8 +11,8 @@ use zerocopy::FromBytes;
 
 use crate::envelope::{Content, Envelope};
 use crate::life;
-use crate::link::Links;
-use crate::ring::{Consumer, Kind, Memory, Word};
+use crate::link::{Link, Links};
+use crate::ring::{Consumer, Intent, Kind, Memory, Word};
 use crate::segment::{Inbox, RINGS, Ring, Segment};
 
 /// The lines taken from one lane in one poll: enough to stream, few enough to be fair.
@@ -32,7 +32,21 @@ pub struct Inbound {
     senders: [Peer; RINGS],
     /// A bit for each ring that has a sender. Only those are polled.
     active: u32,
+    partner: Partner,
     pub malformed: u64,
+}
+
+/// The ring that we last took from.
+#[derive(Default)]
+struct Partner(u8);
+
+impl Partner {
+    /// Notes that ring `index` has something from `link`. True if the two of us trade single frames
+    /// and nobody came between, so that ours is likely to be next, and as long as theirs.
+    #[inline(always)]
+    fn takes_turns(&mut self, index: u8, link: &Link) -> bool {
+        std::mem::replace(&mut self.0, index) == index && link.unanswered == 1
+    }
 }
 
 impl Inbound {
@@ -82,6 +96,9 @@ impl Inbound {
         sink.run(peer, &mut run);
         let taken = run.consumer.position() - consumer.position();
         if taken != 0 {
+            if self.partner.takes_turns(index, link) {
+                link.prepare_ring(1);
+            }
             (*consumer, link.received, link.unanswered) = (run.consumer, run.sequence, 0);
             consumer.release(ring);
         }
@@ -103,6 +120,7 @@ impl Inbound {
         let (ring, peer) = (segment.ring(index), self.senders[usize::from(index)]);
         let (consumer, link) = (&mut self.rings[usize::from(index)], &mut links[peer]);
         let (start, mut long) = (consumer.position(), 0);
+        let answer_is_likely = self.partner.takes_turns(index, link);
         while consumer.position() - start < lines
             && let Some(record) = consumer.peek(ring)
             && record.sequence == link.received
@@ -127,6 +145,10 @@ impl Inbound {
             if lines == RING_BATCH && ends_batch(is_long, &mut long, sink) {
                 break;
             }
+        }
+        if answer_is_likely {
+            // After one line, the application's next frame is too far off, but the engine's is not.
+            link.prepare_ring(consumer.watched.max(sink.has_answers().into()));
         }
         consumer.release(ring);
         consumer.position() != start
@@ -248,7 +270,7 @@ impl Run for Lines<'_> {
 fn fetch_backlog(ring: Ring, consumer: &Consumer) {
     // In two halves, so that few are missed where the ring wraps.
     for ahead in [0, BACKLOG_AHEAD / 2] {
-        ring.prefetch_lines(consumer.position() + ahead, BACKLOG_AHEAD / 2);
+        ring.prefetch(consumer.position() + ahead, BACKLOG_AHEAD / 2, Intent::Read);
     }
 }
 

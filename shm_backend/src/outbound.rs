@@ -28,6 +28,14 @@ const WRITE_AHEAD: u64 = 2;
 const TURN_SPINS: u32 = 256;
 
 impl Link {
+    /// Has the next `lines` of our ring cross while the frame for them is still being made.
+    #[inline(always)]
+    pub fn prepare_ring(&self, lines: u64) {
+        if let Some((claim, producer)) = &self.ring_out {
+            producer.prepare(claim.ring(), lines);
+        }
+    }
+
     /// Returns the ring, and the position at which the frame ends.
     #[inline(always)]
     pub fn push_to_ring(&mut self, kind: Kind, head: &[u8], body: &[u8]) -> Option<(u8, u64)> {
@@ -41,7 +49,7 @@ impl Link {
         if self.unanswered < BURST {
             self.unanswered += 1;
         } else {
-            ring.prefetch(end.wrapping_add(WRITE_AHEAD), Intent::Write);
+            ring.prefetch(end.wrapping_add(WRITE_AHEAD), 1, Intent::Write);
         }
         header.wake();
         Some((claim.index, end))
@@ -82,6 +90,7 @@ impl Shm {
         body: &[u8],
     ) -> Result<(Option<u8>, u64), Again> {
         let (link, len) = (&mut self.links[to], head.len() + body.len());
+        link.prepare_ring(1);
         // A peer that knows of us frees our cells if we die.
         let theirs = link.segment.as_deref().filter(|_| link.has_begun && len > Ring::LONGEST);
         let ends =

@@ -259,18 +259,14 @@ impl<const LINES: u64, const LONGEST: usize> Memory for Lane<'_, LINES, LONGEST>
     }
 
     #[inline(always)]
-    fn prefetch(self, position: u64, intent: Intent) {
-        let line = self.bytes(position, 0, 0);
-        match intent {
-            Intent::Read => bulk::fetch(line),
-            Intent::Write => bulk::claim(line),
-        }
-    }
-
-    #[inline(always)]
-    fn prefetch_lines(self, position: u64, count: u64) {
+    fn prefetch(self, position: u64, count: u64, intent: Intent) {
         let first = self.bytes(position, 0, 0);
-        (0..count as usize).for_each(|line| bulk::fetch(first.wrapping_add(line * LINE)));
+        for line in (0..count as usize).map(|line| first.wrapping_add(line * LINE)) {
+            match intent {
+                Intent::Read => bulk::fetch(line),
+                Intent::Write => bulk::claim(line),
+            }
+        }
     }
 
     #[inline(always)]

@@ -65,10 +65,8 @@ pub trait Memory: Copy {
     fn exchange_holder(self, from: u64, to: u64) -> Result<u64, u64>;
     /// Copies `bytes` to `offset` bytes past the start of the line at `position`.
     fn write(self, position: u64, offset: usize, bytes: &[u8]);
-    /// A hint that the line at `position` is needed soon.
-    fn prefetch(self, _position: u64, _intent: Intent) {}
-    /// The same for reading `count` lines from there, which run on into the slack as a record does.
-    fn prefetch_lines(self, _position: u64, _count: u64) {}
+    /// A hint that `count` lines are needed soon. They run on into the slack as a record does.
+    fn prefetch(self, _position: u64, _count: u64, _intent: Intent) {}
     fn read<R>(self, position: u64, offset: usize, len: usize, f: impl FnOnce(&[u8]) -> R) -> R;
 }
 
@@ -139,6 +137,13 @@ impl Producer {
         Self { tail: head, seen_head: head, clean_from: head.saturating_add(M::LINES) }
     }
 
+    /// Asks for the first `lines` of the next record. The consumer takes them back if it waits for
+    /// them longer than they take to cross, so this helps only just before a push.
+    #[inline(always)]
+    pub fn prepare(&self, memory: impl Memory, lines: u64) {
+        memory.prefetch(self.tail, lines, Intent::Write);
+    }
+
     /// Publishes the parts as one record, and returns the position of its end.
     #[inline(always)]
     pub fn push<M: Memory>(
@@ -165,7 +170,7 @@ impl Producer {
             body
         } else {
             let (near, far) = body.split_at(LINE.saturating_sub(at));
-            memory.prefetch(end, Intent::Read);
+            memory.prefetch(end, 1, Intent::Read);
             memory.write(start, at + near.len(), far);
             self.clean_from = end.saturating_add(M::LINES);
             near
@@ -233,7 +238,7 @@ impl<M: Memory> Drop for Turn<M> {
 pub struct Consumer {
     head: u64,
     /// The lines of the last record, if it had more than one and all can be watched.
-    watched: u64,
+    pub watched: u64,
 }
 
 impl Consumer {
@@ -247,7 +252,7 @@ impl Consumer {
     /// the last, and its lines then cross together with the first and not after it.
     #[inline(always)]
     pub fn watch(&self, memory: impl Memory) -> Option<Record> {
-        memory.prefetch_lines(self.head, self.watched);
+        memory.prefetch(self.head, self.watched, Intent::Read);
         self.peek(memory)
     }
 
@@ -265,8 +270,8 @@ impl Consumer {
         self.head = start.wrapping_add(record.lines());
         self.watched = if (2..=WATCHED).contains(&record.lines()) { record.lines() } else { 0 };
         if record.lines() > 1 {
-            memory.prefetch_lines(start, record.lines().min(READ_AHEAD));
-            memory.prefetch(self.head, Intent::Read);
+            memory.prefetch(start, record.lines().min(READ_AHEAD), Intent::Read);
+            memory.prefetch(self.head, 1, Intent::Read);
         }
         memory.read(start, HEADER, record.len, f)
     }
