@@ -315,6 +315,7 @@ impl<T: Transport> Context<T> {
         if receive.flags.contains(Flags::DISCARD) {
             receive.buffers = Default::default();
         }
+        self.upkeep.is_behind |= matches!(outcome.fate, Fate::Matched(..));
         match outcome.fate {
             Fate::Matched(summary, Payload::Offered(offered)) => {
                 let Offered { member, peer, generation, offer, bytes } = *offered;

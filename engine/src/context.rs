@@ -192,7 +192,9 @@ impl<T: Transport> Context<T> {
     /// [`progress`](Self::progress) for a read of a completion queue.
     #[inline(always)]
     pub fn progress_into(&mut self, outlet: &mut Outlet) -> bool {
-        if self.require_room().is_err() {
+        if self.require_room().is_err()
+            || self.upkeep.is_behind && self.upkeep.lets_catch_up(outlet)
+        {
             return self.pump();
         }
         let mut moved = self.transport.poll(&mut Intake::new(&mut self.core, outlet));

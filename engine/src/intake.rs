@@ -54,6 +54,11 @@ impl<'a> Outlet<'a> {
         self.filled
     }
 
+    /// Whether the read has entries to return, whatever a poll brings.
+    pub(crate) fn has_queued(&self) -> bool {
+        self.queue.is_some_and(|queue| !queue.is_empty())
+    }
+
     /// If the next receive may be reported here: the flags that it needs, and the free slots.
     #[inline(always)]
     fn open(&mut self, reporter: &mut Reporter) -> Option<(Flags, &mut [MaybeUninit<Entry>])> {

@@ -10,16 +10,21 @@ use transport::{Fault, Peer, Transport};
 use crate::context::Core;
 use crate::flags::Space;
 use crate::link::Answer;
-use crate::{Context, Error};
+use crate::{Context, Error, Outlet};
 
 const POLLS_PER_LOOK: u32 = 256;
 /// A stream that stands still for this long has a sender that is not polling.
 const STALL: Duration = Duration::from_micros(200);
+/// How long reads may go without a poll, while the application works off a backlog.
+const CATCH_UP: Duration = Duration::from_millis(1);
 const TICK: Duration = Duration::from_millis(100);
 const WATCH: Duration = Duration::from_millis(500);
 
 pub(crate) struct Upkeep {
     polls_left: u32,
+    /// Since the last read, a receive has found its message waiting.
+    pub is_behind: bool,
+    last_poll_behind: Instant,
     last_stall_check: Instant,
     last_tick: Instant,
     last_watch: Instant,
@@ -43,6 +48,8 @@ impl Upkeep {
         let now = Instant::now();
         Self {
             polls_left: POLLS_PER_LOOK,
+            is_behind: false,
+            last_poll_behind: now,
             last_stall_check: now,
             last_tick: now,
             last_watch: now,
@@ -58,6 +65,14 @@ impl Upkeep {
 
     pub fn make_due(&mut self) {
         self.polls_left = 1;
+    }
+
+    /// Whether a read of an application that is behind should leave the transport alone. A poll
+    /// takes in more messages than the one that was just received, so the backlog would only grow.
+    #[cold]
+    pub fn lets_catch_up(&mut self, outlet: &Outlet) -> bool {
+        self.is_behind = false;
+        outlet.has_queued() && !elapsed(&mut self.last_poll_behind, CATCH_UP, Instant::now())
     }
 }
 

@@ -50,6 +50,12 @@ impl Node {
         self.collect();
     }
 
+    /// [`poll`](Self::poll) as a read of the queue does it.
+    pub fn read(&mut self) {
+        self.context.progress_into(&mut engine::Outlet::new(&self.queue, &mut []));
+        self.collect();
+    }
+
     pub fn collect(&mut self) {
         let success = |&entry: &Completion| End { entry, result: Ok(()), overflow: 0 };
         while self.queue.read(64, |_, entry| self.ends.push(success(entry))) != Err(Nothing::Empty)

@@ -60,6 +60,38 @@ fn a_local_sender_that_is_one_message_ahead_is_not_copied_twice() {
 }
 
 #[test]
+fn a_receiver_that_is_behind_takes_in_more_only_once_a_millisecond_until_it_has_caught_up() {
+    const BACKLOG: u64 = 200;
+    let mut cluster = Cluster::new(0, None, CONFIG);
+    let (message, place) = (Lent::whole(&[1; 100]), Lent::whole(&[0; 100]));
+    (0..BACKLOG).for_each(|tag| cluster.send(1, 0, &message, tag, Flags::empty()));
+    cluster.settle();
+    // Sends one more, receives the oldest, and says whether the read took any in.
+    let mut step = |tag| {
+        cluster.send(1, 0, &message, BACKLOG + tag, Flags::empty());
+        let node = &mut cluster.nodes[0];
+        let before = node.counter("unexpected");
+        node.receive(&place, tag, 0);
+        node.read();
+        assert_eq!(node.ends.pop().map(|end| end.entry.tag), Some(tag));
+        node.counter("unexpected") != before
+    };
+    let start = Instant::now();
+    let polls = (0..BACKLOG - 1).filter(|&tag| step(tag)).count();
+    assert!(polls as u128 <= 1 + start.elapsed().as_millis(), "{polls} reads took messages in");
+    std::thread::sleep(Duration::from_millis(2));
+    assert!(step(BACKLOG - 1), "a slow receiver has to keep the transport moving");
+
+    let node = &mut cluster.nodes[0];
+    node.receive(&place, BACKLOG, 0);
+    node.collect();
+    let before = node.counter("unexpected");
+    cluster.send(1, 0, &message, 2 * BACKLOG, Flags::empty());
+    cluster.nodes[0].read();
+    assert_eq!(cluster.nodes[0].counter("unexpected"), before + 1, "an empty queue has to poll");
+}
+
+#[test]
 fn only_delivery_complete_waits_for_the_receiver_to_poll() {
     for network in [None, Some(Network::with(0, Conditions { local: false, ..Conditions::CALM }))] {
         let mut cluster = Cluster::new(0, network, CONFIG);
