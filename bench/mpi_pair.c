@@ -5,7 +5,7 @@
  */
 #include "pair.h"
 
-enum { WINDOW = 64 };
+enum { WINDOW = 64, BURST = 1000 };
 #define WORLD MPI_COMM_WORLD
 
 static unsigned char *front, *back;
@@ -130,6 +130,30 @@ static void prepare_exchange(size_t size)
 static void check_exchange(size_t size, long repeats)
 {
     verify(front, size, salt + (repeats % 2 ? rank : peer), repeats + 1);
+}
+
+/* stream: bursts of numbered messages with blocking calls, each burst answered by an empty one. */
+
+static double run_stream(size_t size, long repeats)
+{
+    REQUIRE(size >= sizeof salt, "a stream's messages have to hold their numbers");
+    uint64_t *words = (uint64_t *)front, *last = &words[size / sizeof salt - 1];
+    double start = now();
+    for (long i = 0; i < repeats; i++) {
+        for (int left = BURST; left; left--, salt++)
+            if (rank == 0) {
+                *words = *last = salt;
+                put_out(front, size, 0);
+            } else {
+                MPI_Recv(front, size, MPI_BYTE, peer, 0, WORLD, MPI_STATUS_IGNORE);
+                REQUIRE(*words == salt && *last == salt, "a message of the stream is wrong");
+            }
+        if (rank == 0)
+            take_in(NULL, 0);
+        else
+            put_out(NULL, 0, 0);
+    }
+    return (now() - start) / (repeats * BURST);
 }
 
 /* rate: windows of numbered 8 B messages, each window answered by an empty one. */
@@ -281,6 +305,7 @@ int main(int argc, char **argv)
     static const struct figure figures[] = {
         {"echo", prepare_echo, run_echo, check_echo},
         {"exchange", prepare_exchange, run_exchange, check_exchange},
+        {"stream", reserve, run_stream, NULL},
         {"rate", NULL, run_rate, NULL},
         {"match", NULL, run_match, NULL},
         {"put", prepare_word, run_put, check_word},

@@ -22,12 +22,17 @@ const LAST_START: Duration = Duration::from_secs(170);
 /// Sizes that no stack's thresholds and alignments were chosen for.
 const ODD_SIZES: [usize; 5] = [43, 1000, 5001, 100_003, 3_000_001];
 
+/// Sizes that every stack sends without waiting for the receive, so that a sender can run ahead.
+const STREAM_SIZES: [usize; 4] = [8, 64, 512, 4000];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Figure {
     /// One message back and forth, at each size
     Echo,
     /// Both ways at once, at each size
     Exchange,
+    /// Blocking sends and receives one way, of up to 4 KiB
+    Stream,
     /// 8 B messages in windows of 64
     Rate,
     /// 4,096 posted receives, matched last first
@@ -99,6 +104,7 @@ impl Options {
                 Figure::Memcpy if stack != self.stacks()[0] => continue,
                 Figure::Echo | Figure::Exchange | Figure::Memcpy => (&mut mpi, self.sizes()),
                 Figure::Rate | Figure::Put | Figure::Get | Figure::FetchAdd => (&mut mpi, vec![8]),
+                Figure::Stream => (&mut mpi, STREAM_SIZES.into()),
                 Figure::Match => (&mut mpi, vec![MATCH_DEPTH]),
                 Figure::Api | Figure::ApiSafe if stack.is_provider() => (&mut api, vec![0]),
                 // libfabric's shm stops at 256 peers.

@@ -100,6 +100,7 @@ pub fn write(results: &Results) -> Report {
         section.api(&mut report);
         section.by_size(&mut report, Figure::Echo, "Echo");
         section.by_size(&mut report, Figure::Exchange, "Both ways at once (each way)");
+        section.by_size(&mut report, Figure::Stream, "A blocking stream, one way");
     }
     report
 }
