@@ -16,6 +16,7 @@ mod outbound;
 mod pen;
 mod ring;
 mod segment;
+mod shuttle;
 mod sysv;
 mod upkeep;
 
@@ -28,7 +29,7 @@ use std::time::{Duration, Instant};
 
 use transport::{
     Access, Address, Again, Buffer, Copied, Fault, Identity, Limits, Notify, Path, Peer, Sent,
-    Sink, Token, Transport, Window, crowd,
+    Sink, Token, Transport, Window, bulk, crowd,
 };
 use zerocopy::{Immutable, IntoBytes};
 
@@ -39,7 +40,7 @@ use crate::inbound::{INBOX_BATCH, Inbound};
 use crate::life::Life;
 use crate::link::Links;
 use crate::ring::Kind;
-use crate::segment::Segment;
+use crate::segment::{CHUNK, LONG_CHUNK, Segment};
 
 /// A receiver rings no bell when it makes room, so a sleeping sender looks again after a nap. Naps
 /// double while nothing moves.
@@ -159,12 +160,18 @@ impl Transport for Shm {
     fn limits(&self, peer: Peer) -> Limits {
         // Two cores that copy at once beat the kernel's copy, but only while both are running.
         let prefer_copy = crowd::is_crowded() && self.may_read(peer);
-        let prefix = if prefer_copy { 0 } else { 64 << 10 };
+        let (long_from, prefix) = match bulk::has_fast_strings() {
+            // A short first frame gets the reader going, and whole cells keep the chain unbroken.
+            true => (0, CHUNK + 2 * LONG_CHUNK),
+            // The reader's copy of the last frame overlaps nothing, so that one should be short.
+            false => (2 * LONG_CHUNK, 4 * CHUNK),
+        };
         Limits {
-            long_chunk: segment::LONG_CHUNK,
-            chunk: 16 << 10,
+            chunk: CHUNK,
+            long_chunk: LONG_CHUNK,
+            long_from,
             eager: 64 << 10,
-            prefix,
+            prefix: if prefer_copy { 0 } else { prefix },
             prefer_copy,
         }
     }

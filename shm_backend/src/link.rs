@@ -11,9 +11,10 @@ use slab::Slab;
 use transport::{Fault, Identity, Peer, Sink, Token};
 use zerocopy::FromBytes;
 
-use crate::cells::{Shuttle, Ticket};
+use crate::cells::Ticket;
 use crate::ring::{Memory, Producer, Word};
 use crate::segment::{Claim, Segment};
+use crate::shuttle::Shuttle;
 use crate::{life, sysv};
 
 pub struct Link {

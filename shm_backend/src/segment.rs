@@ -21,11 +21,12 @@ use crate::ring::{self, Intent, LINE, Memory, Word};
 use crate::sysv::{self, Mapping};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"rsmlxshm");
-const VERSION: u64 = 3;
+const VERSION: u64 = 4;
 
 /// What the inbox leaves room for: a tree or a butterfly over 1,024 ranks has as many partners.
 pub const RINGS: usize = 10;
 
+pub const CHUNK: usize = 16 << 10;
 /// Each frame costs both ends a pause in their copying, so long streams go in long ones.
 pub const LONG_CHUNK: usize = 32 << 10;
 pub const LONG_FRAME: usize = LONG_CHUNK + MAX_HEAD;

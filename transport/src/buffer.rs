@@ -89,8 +89,10 @@ impl Buffer {
         if len < bulk::BULK || self.start.addr().get().abs_diff(bytes.as_ptr().addr()) < len {
             return self.fill(bytes);
         }
+        let is_string = len >= bulk::LONG_STRING && bulk::has_fast_strings();
+        let copy = if is_string { bulk::string } else { bulk::read };
         // SAFETY: as in `fill`, and the two do not overlap.
-        unsafe { bulk::read(self.start.as_ptr(), &bytes[..len]) };
+        unsafe { copy(self.start.as_ptr(), &bytes[..len]) };
         len
     }
 }

@@ -20,6 +20,19 @@ pub fn can_stream() -> bool {
     false
 }
 
+/// From this length on, [`string`] makes up for its slow start.
+pub const LONG_STRING: usize = 16 << 10;
+
+/// Whether [`string`] beats the other copies here. It does on AMD's Zen 5, which then writes whole
+/// lines without fetching them, and not on Zen 3. No feature flag tells them apart.
+#[inline]
+pub fn has_fast_strings() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return *x86::IS_ZEN_5_OR_LATER;
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 /// Defines a copy that runs its body on the whole lines of the destination, if the CPU has AVX.
 macro_rules! copies {
     ($($(#[$doc:meta])* fn $name:ident($from:ident, $to:ident, $lines:ident) $body:block)*) => {$(
@@ -77,6 +90,11 @@ copies! {
         (0..lines).for_each(|line| x86::stream_line(from, to, line));
     }
 
+    /// Reads or writes with the CPU's string move.
+    fn string(from, to, lines) {
+        x86::move_string(from, to, lines * LINE);
+    }
+
     /// Reads lines that another core or an adapter has written.
     fn read(from, to, lines) {
         // In a long stream, hints only get in the way of the CPU's own fetching.
@@ -131,6 +149,29 @@ pub unsafe fn plain(to: *mut u8, bytes: &[u8]) {
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::asm;
+    use std::arch::x86_64::__cpuid;
+    use std::sync::LazyLock;
+
+    pub static IS_ZEN_5_OR_LATER: LazyLock<bool> = LazyLock::new(|| {
+        let (vendor, signature) = (__cpuid(0).ebx, __cpuid(1).eax);
+        let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+        vendor.to_le_bytes() == *b"Auth" && family >= 0x1a
+    });
+
+    /// Safety: both pointers are good for `len` bytes.
+    #[inline]
+    pub unsafe fn move_string(from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: the caller's promise, and the direction flag is clear in Rust code.
+        unsafe {
+            asm!(
+                "rep movsb",
+                inout("rsi") from => _,
+                inout("rdi") to => _,
+                inout("rcx") len => _,
+                options(nostack, preserves_flags),
+            );
+        }
+    }
 
     /// Copies two halves at once, since the CPU fetches ahead in each, and gives a `hint` for the
     /// lines that are `ahead` in both. Safety: as for `copy_line`, for all the lines.
@@ -198,7 +239,7 @@ mod tests {
     fn each_copy_moves_the_bytes_and_no_others_at_any_alignment() {
         let source: Vec<u8> = (0..20_000).map(|n| (n % 251) as u8).collect();
         let mut memory = vec![0; 20_200];
-        for copy in [write, rewrite, stream, read] {
+        for copy in [write, rewrite, stream, string, read] {
             for (from, to) in (0..2 * LINE).map(|n| (n % 37, n)) {
                 for len in [0, 1, 63, 64, 65, 128, 192, 1536, 1599, 2048, 2111, 19_001] {
                     let bytes = &source[from..from + len];

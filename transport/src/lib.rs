@@ -93,6 +93,8 @@ pub struct Limits {
     pub chunk: usize,
     /// The same far from the end of a long stream. It may make frames longer than [`MAX_FRAME`].
     pub long_chunk: usize,
+    /// A stream goes in long chunks while at least this much of it is left.
+    pub long_from: usize,
     /// Messages up to this length go without waiting for a matching receive.
     pub eager: usize,
     /// How much of a longer message goes ahead, to hide the wait for the receiver's answer.
@@ -102,11 +104,10 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// The body length for the next frame of a stream. The receiver's copy of the last frame
-    /// overlaps nothing, so that one should be short.
+    /// The body length for the next frame of a stream.
     #[inline]
     pub fn next_chunk(&self, left: usize) -> usize {
-        if left >= 2 * self.long_chunk { self.long_chunk } else { self.chunk.min(left) }
+        left.min(if left >= self.long_from { self.long_chunk } else { self.chunk })
     }
 }
 

@@ -74,6 +74,7 @@ impl Conditions {
         limits: Some(Limits {
             chunk: 1024,
             long_chunk: 2048,
+            long_from: 4096,
             eager: 4096,
             prefix: 2048,
             prefer_copy: false,
@@ -336,6 +337,7 @@ impl Transport for Sim {
         conditions.limits.unwrap_or_else(|| Limits {
             chunk: dice.pick(&[61, 257, 300, 1021, 1021, MAX_FRAME - MAX_HEAD]),
             long_chunk: dice.pick(&[700, 2500]),
+            long_from: dice.pick(&[0, 5000]),
             eager: dice.pick(&[0, 333, 2049]),
             prefix: dice.pick(&[0, 1, 511, 3001]),
             prefer_copy: dice.percent(50),

@@ -180,8 +180,14 @@ fn a_message_that_was_offered_and_then_goes_whole_leaves_no_window_open() {
     network.set(Conditions { again: 100, ..Conditions::CALM });
     cluster.send(1, 0, &Lent::whole(&[1; 8000]), 0, Flags::empty());
     assert_eq!(network.open_windows(), 1);
-    let limits =
-        Some(Limits { chunk: 8000, long_chunk: 8000, eager: 8000, prefix: 0, prefer_copy: false });
+    let limits = Some(Limits {
+        chunk: 8000,
+        long_chunk: 8000,
+        long_from: 0,
+        eager: 8000,
+        prefix: 0,
+        prefer_copy: false,
+    });
     network.set(Conditions { limits, ..Conditions::CALM });
     cluster.wait(1, 1);
     cluster.finish();

@@ -208,7 +208,14 @@ impl Protocol {
         let (most, on_rc) = (MAX_FRAME - MAX_HEAD, remote.linking.up().is_some());
         let whole = on_rc || !self.config.ud_data;
         let chunk = if whole { most } else { usize::from(remote.segment) - MAX_HEAD };
-        Limits { chunk, long_chunk: chunk, eager: most, prefix: 0, prefer_copy: on_rc }
+        Limits {
+            chunk,
+            long_chunk: chunk,
+            long_from: 0,
+            eager: most,
+            prefix: 0,
+            prefer_copy: on_rc,
+        }
     }
 
     /// Whether [`deliver`](Self::deliver) has anything to report.
