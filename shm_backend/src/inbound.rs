@@ -134,6 +134,8 @@ impl Inbound {
             }
             let is_long = record.kind == Kind::Ticket;
             if is_long {
+                // The next ticket then crosses during this frame's copy.
+                ring.prefetch(consumer.position() + 1, 1, Intent::Read);
                 let redeem = |ticket: &[u8]| link.redeem(peer, ticket, segment, sink);
                 self.malformed += u64::from(consumer.take(ring, record, redeem).is_none());
             } else {
