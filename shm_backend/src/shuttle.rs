@@ -108,6 +108,8 @@ pub struct Shuttle {
     /// Other cells are taken in rotation: the longer a lap, the fewer lines a sender has to take
     /// back from the reader's own cache.
     next: u8,
+    /// The last search found no free cell.
+    found_none: bool,
     /// For the same reason, each lap of frames that leave room goes further into the cells.
     skip: u16,
     pen: Pen,
@@ -124,7 +126,14 @@ impl Default for Shuttle {
 impl Shuttle {
     fn new(has_fast_strings: bool) -> Self {
         let (warm, pen) = Default::default();
-        Self { warm, next: 0, skip: 0, pen, chain: has_fast_strings.then(Chain::default) }
+        Self {
+            warm,
+            next: 0,
+            found_none: false,
+            skip: 0,
+            pen,
+            chain: has_fast_strings.then(Chain::default),
+        }
     }
 
     /// Puts a frame in a free cell. Ours are used only if the peer has `attached` our segment, or
@@ -143,7 +152,12 @@ impl Shuttle {
         // Streaming gains nothing from a long lap, and both ends may be at it.
         let apart = len > MAX_FRAME && self.pen.streams();
         let places = if attached && !apart { 2 * CELLS } else { CELLS };
-        let claimed = self.rotate(ends, places, apart || is_chained && len > MAX_FRAME)?;
+        // Each look is a cache miss, so a frame that the inbox takes well does not search twice.
+        let looks = if self.found_none && len <= MAX_FRAME { 1 } else { places };
+        let patient = apart || is_chained && len > MAX_FRAME;
+        let claimed = self.rotate(ends, places, looks, patient);
+        self.found_none = claimed.is_none() && !patient;
+        let claimed = claimed?;
         let theirs = !self.warm.forget(claimed.place);
         let skip = match &mut self.chain {
             Some(chain) if is_chained => chain.extend(len),
@@ -160,8 +174,14 @@ impl Shuttle {
     /// Claims the next free one of `places`. If `patient`, it waits for a cell that this link is
     /// using, since a look at the others would hold up their reader.
     #[inline(always)]
-    fn rotate<'a>(&mut self, ends: Ends<'a>, places: u8, patient: bool) -> Option<Claimed<'a>> {
-        for _ in 0..places {
+    fn rotate<'a>(
+        &mut self,
+        ends: Ends<'a>,
+        places: u8,
+        looks: u8,
+        patient: bool,
+    ) -> Option<Claimed<'a>> {
+        for _ in 0..looks {
             let place = if self.next < places { self.next } else { 0 };
             if patient && ends.uses(place) {
                 return None;
@@ -279,6 +299,21 @@ mod tests {
                 }
             });
         }
+    }
+
+    #[test]
+    fn once_the_cells_are_full_each_frame_looks_at_one_until_it_finds_a_free_one() {
+        with_ends(|there, _| {
+            let [mut a, mut b] = shuttles(false);
+            let mut load = || a.load(there, true, b"head", &[7; 4096]);
+            let tickets: Vec<_> = std::iter::from_fn(&mut load).collect();
+            assert_eq!(tickets.len(), 16);
+            for index in [3, 9] {
+                b.find(there.them.1, Some(there.us.1), tickets[index]).unwrap().free();
+            }
+            let places = [(); 5].map(|()| load().map(|ticket| ticket.place));
+            assert_eq!(places, [None, None, None, Some(3), Some(9)]);
+        });
     }
 
     #[test]
