@@ -4,10 +4,12 @@
 //! comes and goes from one job to the next. A plain median would then favour whichever stack
 //! happened to run in quiet seconds. So each case is weighted to the mix of loads of the whole run.
 
-/// A loop that takes this many times its usual best had to share its core.
-const SLOWED: f64 = 1.3;
+/// A loop that takes this many times its usual best had to share its core, with light work or with
+/// heavy. Light work hardly slows the loop on a wide core, but slows messages nearly as much.
+const SLOWED: [f64; 2] = [1.06, 1.3];
+const LEVELS: usize = SLOWED.len() + 1;
 
-/// A bit for each rank that shared its core.
+/// A digit for each rank, which says how much it was slowed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Load(usize);
 
@@ -24,14 +26,14 @@ impl Gauge {
     }
 
     pub fn read(&self, loops: [f64; 2]) -> Load {
-        let [first, second] = loops.map(|seconds| usize::from(seconds > SLOWED * self.alone));
-        Load(first | second << 1)
+        let level = |seconds| SLOWED.iter().filter(|&factor| seconds > factor * self.alone).count();
+        Load(level(loops[0]) + LEVELS * level(loops[1]))
     }
 }
 
 /// How many samples had each load.
 #[derive(Default)]
-pub struct Mix([usize; 4]);
+pub struct Mix([usize; LEVELS * LEVELS]);
 
 impl Mix {
     pub fn add(&mut self, load: Load) {
@@ -64,13 +66,13 @@ mod tests {
     #[test]
     fn a_load_names_the_ranks_whose_loops_were_slow() {
         let gauge = Gauge::new(vec![40.0, 21.0, 42.0, 22.0]);
-        let loops = [[21.0, 24.0], [40.0, 22.0], [22.0, 31.0], [40.0, 42.0]];
-        assert_eq!(loops.map(|loops| gauge.read(loops)), [0, 1, 2, 3].map(Load));
+        let loops = [[21.0, 22.0], [24.0, 22.0], [40.0, 22.0], [22.0, 31.0], [40.0, 42.0]];
+        assert_eq!(loops.map(|loops| gauge.read(loops)), [0, 1, 2, 6, 8].map(Load));
     }
 
     #[test]
     fn the_stack_that_ran_in_quiet_seconds_gains_nothing() {
-        let (quiet, busy) = (Load(0), Load(3));
+        let (quiet, busy) = (Load(0), Load(8));
         let lucky = [vec![(1.5, quiet); 6], vec![(3.0, busy); 3]].concat();
         let unlucky = [vec![(1.0, quiet); 1], vec![(2.0, busy); 8]].concat();
         let mut mix = Mix::default();
