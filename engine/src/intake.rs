@@ -199,6 +199,10 @@ impl Sink for Intake<'_, '_> {
         self.served && !self.core.receives.lock().has_tagged()
     }
 
+    fn wants_one(&self) -> bool {
+        self.core.receives.lock().express.len() == 1
+    }
+
     #[inline]
     fn done(&mut self, token: Token) {
         let core = &mut *self.core;

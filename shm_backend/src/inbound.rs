@@ -1,7 +1,7 @@
 //! Taking records out of our own segment, in the order in which each sender wrote them.
 //!
 //! A ring record whose turn has not come waits for the inbox to catch up. An inbox record whose
-//! turn has not come follows records that its sender's ring must already show.
+//! turn has not come follows records that its sender's ring must already show, and waits for those.
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
@@ -156,6 +156,11 @@ impl Inbound {
         consumer.position() != start
     }
 
+    fn ring_is_next(&self, link: &Link, segment: &Segment) -> bool {
+        let head = |index| self.rings[usize::from(index)].peek(segment.ring(index));
+        link.ring_in.and_then(head).is_some_and(|record| record.sequence == link.received)
+    }
+
     /// Takes all that `peer` has left in its ring.
     pub fn catch_up(
         &mut self,
@@ -202,6 +207,7 @@ impl Inbound {
         while consumer.position() - start < lines
             && let Some(record) = consumer.peek(inbox)
         {
+            let (before, mut is_early) = (consumer, false);
             consumer.take(inbox, record, |bytes| {
                 let Ok((envelope, frame)) = Envelope::read_from_prefix(bytes) else {
                     return self.malformed += 1;
@@ -209,6 +215,13 @@ impl Inbound {
                 let who = envelope.sender();
                 let peer = links.find(who).unwrap_or_else(|| links.add(who, envelope.segment));
                 if record.sequence != links[peer].received {
+                    // An ordinary poll goes on to the rings, and takes no more there than is wanted.
+                    is_early = lines == INBOX_BATCH
+                        && sink.wants_one()
+                        && self.ring_is_next(&links[peer], segment);
+                    if is_early {
+                        return;
+                    }
                     self.catch_up(peer, segment, links, sink);
                 }
                 let link = &mut links[peer];
@@ -233,6 +246,10 @@ impl Inbound {
                     _ => self.malformed += 1,
                 }
             });
+            if is_early {
+                consumer = before;
+                break;
+            }
             // At once, so that the sender fills this space while we copy the next record out.
             consumer.release(inbox);
             let is_long = record.kind == Kind::Ticket || record.len >= BULK;

@@ -169,6 +169,11 @@ pub trait Sink {
         false
     }
 
+    /// Whether one more message is likely to be [enough](Self::has_enough).
+    fn wants_one(&self) -> bool {
+        false
+    }
+
     /// What `token` waited for has happened.
     fn done(&mut self, token: Token);
 

@@ -170,6 +170,10 @@ impl<S: Sink, const SIDE: u32> Sink for Side<'_, S, SIDE> {
         self.0.has_enough()
     }
 
+    fn wants_one(&self) -> bool {
+        self.0.wants_one()
+    }
+
     #[inline(always)]
     fn run(&mut self, from: Peer, run: &mut impl Run) {
         self.0.run(outer::<SIDE>(from), run);

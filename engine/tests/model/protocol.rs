@@ -60,6 +60,22 @@ fn a_local_sender_that_is_one_message_ahead_is_not_copied_twice() {
 }
 
 #[test]
+fn a_burst_that_overflows_from_ring_to_inbox_is_not_copied_twice() {
+    let mut cluster = Cluster::new(0, None, CONFIG);
+    let (message, place) = (Lent::whole(&[1; 8]), Lent::whole(&[0; 8]));
+    // The first burst earns a ring, which the second fills.
+    for burst in [16, 500] {
+        (0..burst).for_each(|tag| cluster.send(1, 0, &message, tag, Flags::empty()));
+        for tag in 0..burst {
+            cluster.nodes[0].receive(&place, tag, 0);
+            assert_eq!(cluster.wait(0, 1)[0].entry.tag, tag);
+        }
+    }
+    assert_eq!(cluster.nodes[1].counter("shm_rings"), 1);
+    assert_eq!(cluster.nodes[0].counter("unexpected"), 0);
+}
+
+#[test]
 fn a_receiver_that_is_behind_takes_in_more_only_once_a_millisecond_until_it_has_caught_up() {
     const BACKLOG: u64 = 200;
     let mut cluster = Cluster::new(0, None, CONFIG);
