@@ -108,10 +108,10 @@ pub struct Shuttle {
     /// Other cells are taken in rotation: the longer a lap, the fewer lines a sender has to take
     /// back from the reader's own cache.
     next: u8,
-    /// The last search found no free cell.
-    found_none: bool,
     /// For the same reason, each lap of frames that leave room goes further into the cells.
     skip: u16,
+    /// The last search found no free cell.
+    found_none: bool,
     pen: Pen,
     /// Takes the place of the pen where the CPU has fast string moves.
     chain: Option<Chain>,
@@ -129,8 +129,8 @@ impl Shuttle {
         Self {
             warm,
             next: 0,
-            found_none: false,
             skip: 0,
+            found_none: false,
             pen,
             chain: has_fast_strings.then(Chain::default),
         }
