@@ -1,7 +1,8 @@
 //! Taking records out of our own segment, in the order in which each sender wrote them.
 //!
 //! A ring record whose turn has not come waits for the inbox to catch up. An inbox record whose
-//! turn has not come follows records that its sender's ring must already show, and waits for those.
+//! turn has not come follows records that its sender's ring must already show. Those are taken
+//! at once, unless the sink wants only one: then the inbox waits while they go one to a poll.
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 

@@ -26,6 +26,7 @@ const VERSION: u64 = 4;
 /// What the inbox leaves room for: a tree or a butterfly over 1,024 ranks has as many partners.
 pub const RINGS: usize = 10;
 
+/// The longest body of a message's first frame, which the reader has to wait for.
 pub const CHUNK: usize = 16 << 10;
 /// Each frame costs both ends a pause in their copying, so long streams go in long ones.
 pub const LONG_CHUNK: usize = 32 << 10;

@@ -91,7 +91,7 @@ pub struct Again;
 pub struct Limits {
     /// The best body length for a stream of frames; at most `MAX_FRAME - MAX_HEAD`.
     pub chunk: usize,
-    /// The same far from the end of a long stream. It may make frames longer than [`MAX_FRAME`].
+    /// The same for a long stream. It may make frames longer than [`MAX_FRAME`].
     pub long_chunk: usize,
     /// A stream goes in long chunks while at least this much of it is left.
     pub long_from: usize,
@@ -164,12 +164,13 @@ pub trait Sink {
     }
 
     /// Whether the next frame from a peer is better left to the next poll. Every poll still has to
-    /// take some from each queue that has any.
+    /// take some from each queue that has any, but for the case in [`wants_one`](Self::wants_one).
     fn has_enough(&self) -> bool {
         false
     }
 
-    /// Whether one more message is likely to be [enough](Self::has_enough).
+    /// Whether one more message is likely to be [enough](Self::has_enough). A queue may then stand
+    /// still for as long as its first frame waits for earlier ones from the same peer.
     fn wants_one(&self) -> bool {
         false
     }
