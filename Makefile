@@ -61,7 +61,7 @@ lint:
 test-tools:
 	@ci/setup apt
 	$(CARGO) build --locked --release & \
-		ci/setup impi intel-openmp mpich ompi mvapich libfabric-2.6 fabtests lab && wait $$!
+		ci/setup impi intel-openmp mpich ompi ompi4 mvapich libfabric-2.6 fabtests lab && wait $$!
 
 test-unit:
 	@ci/setup apt
