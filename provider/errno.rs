@@ -33,6 +33,8 @@ const ERRORS: &[(Error, c_int)] = &[
     (Error::Peer(Fault::LockedMemory), FI_ENOMEM),
     (Error::Peer(Fault::Exhausted), FI_ENOMEM),
     (Error::Peer(Fault::Protocol), FI_EIO),
+    (Error::Peer(Fault::Gone), FI_EHOSTUNREACH),
+    (Error::Peer(Fault::OtherUser), FI_EHOSTUNREACH),
 ];
 
 /// The positive `err` and the `prov_errno` of an error entry.

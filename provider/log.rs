@@ -4,10 +4,15 @@
 //! libfabric's log under `FI_LOG_LEVEL`. A record is one line, and none starts with `rsmlx:`,
 //! which marks the statistics.
 
+use std::hash::BuildHasher;
 use std::io::{self, Write};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libfabric_sys::{FI_LOG_DEBUG, FI_LOG_INFO, FI_LOG_WARN, fi_log_level};
 use log::{Level, Log, Metadata, Record};
+use rustc_hash::FxBuildHasher;
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::PROVIDER;
 
@@ -42,6 +47,10 @@ impl Log for Bridge {
 
     fn log(&self, record: &Record) {
         let text = one_line(&record.args().to_string());
+        let seconds = clock_gettime(ClockId::Monotonic).tv_sec as u64;
+        if record.level() <= Level::Warn && is_repeat(&text, seconds) {
+            return;
+        }
         match core_level(record.level()) {
             Some(level) => PROVIDER.log(level, record.target(), record.line().unwrap_or(0), &text),
             // One write, so that the lines of different ranks do not mix. If stderr is closed,
@@ -51,6 +60,19 @@ impl Log for Bridge {
     }
 
     fn flush(&self) {}
+}
+
+/// Whether this process has written `text` within the last minute. A call that fails is often
+/// retried in a loop. It takes no lock, which a forked child could find held.
+fn is_repeat(text: &str, now: u64) -> bool {
+    static WRITTEN: [[AtomicU64; 2]; 256] = [const { [const { AtomicU64::new(0) }; 2] }; 256];
+    let hash = FxBuildHasher.hash_one((text, std::process::id()));
+    let [known, when] = &WRITTEN[hash as usize % WRITTEN.len()];
+    let is_repeat = known.swap(hash, Relaxed) == hash && now < when.load(Relaxed) + 60;
+    if !is_repeat {
+        when.store(now, Relaxed);
+    }
+    is_repeat
 }
 
 fn one_line(text: &str) -> String {
@@ -63,6 +85,13 @@ fn one_line(text: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn a_line_is_written_once_a_minute() {
+        let repeats = [0, 0, 59, 60, 61].map(|now| super::is_repeat("it failed", now));
+        assert_eq!(repeats, [false, true, true, false, true]);
+        assert!(!super::is_repeat("it failed otherwise", 61));
+    }
+
     #[test]
     fn text_from_outside_cannot_start_a_line_of_its_own() {
         assert_eq!(super::one_line("héte\nrsmlx: shm_sent=1"), "héte\\nrsmlx: shm_sent=1");

@@ -165,6 +165,13 @@ impl Workers {
         self.list.lock().retain(|known| !Arc::ptr_eq(known, worker));
     }
 
+    pub fn for_each(&self, mut visit: impl FnMut(&mut Context)) {
+        let list = self.list.lock();
+        list.iter()
+            .filter(|worker| worker.is_ours())
+            .for_each(|one| visit(&mut one.context.lock()));
+    }
+
     /// True if anything moved.
     #[inline(always)]
     pub fn progress(&self) -> bool {

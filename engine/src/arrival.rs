@@ -160,7 +160,7 @@ impl Core {
             self.links[from].arriving = Arriving::Unmatched(unmatched);
             return;
         }
-        let payload = match offer.ahead == offer.len {
+        let payload = match offer.ahead == offer.len && !offer.confirm {
             true => Payload::Heap(unmatched.1.bytes.into()),
             false => Payload::Offered(Box::new(unmatched.1)),
         };
@@ -174,7 +174,7 @@ impl Core {
     #[inline(always)]
     pub fn source_of(&self, endpoint: u64) -> u64 {
         match self.config.report_source {
-            true => self.av.index_of(endpoint).unwrap_or(NO_SOURCE),
+            true => self.av.source_of(endpoint),
             false => NO_SOURCE,
         }
     }
@@ -270,7 +270,7 @@ impl<T: Transport> Context<T> {
         {
             return Ok(());
         }
-        let endpoint = if source == ANY_SOURCE { 0 } else { self.core.endpoint_of(source)? };
+        let endpoint = if source == ANY_SOURCE { 0 } else { self.endpoint_of(source)? };
         let pattern = Pattern { source: endpoint, tag, ignore };
         self.post(pattern, Receive::new(buffers.into(), source, flags, context))
     }
@@ -296,7 +296,7 @@ impl<T: Transport> Context<T> {
         receives.post_plain(Plain { pattern, landing, source })
     }
 
-    fn post(&mut self, pattern: Pattern, mut receive: Receive) -> Result<(), Error> {
+    pub(crate) fn post(&mut self, pattern: Pattern, mut receive: Receive) -> Result<(), Error> {
         if self.core.is_short() {
             self.core.fit_transfers()?;
         }
@@ -323,6 +323,9 @@ impl<T: Transport> Context<T> {
                     core.begin_receive(peer, receive, summary, offer, &bytes);
                     wake(&mut core.sleeper);
                     self.pump();
+                } else if bytes.len() == offer.len {
+                    receive.buffers.place(0, &bytes);
+                    core.finish_receive(receive, &summary, Ok(()));
                 } else {
                     let who = Identity { endpoint: summary.label.source, context: 0 };
                     let cause = core.routes.cause_of_loss(who).unwrap_or(Fault::Unreachable);

@@ -1,17 +1,22 @@
 //! The address vector: a table of names, and nothing else until a peer is first used.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BinaryHeap, VecDeque};
+use std::hash::BuildHasher;
 use std::net::SocketAddr;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
 use transport::{Address, Guard, Lock, Threading};
 
-use crate::Error;
+use crate::matching::Chains;
 use crate::room::Container;
+use crate::{Error, NO_SOURCE};
+
+/// How many endpoints that have gone stay known by their sockets, for their unreceived messages.
+const RETIRED_LIMIT: usize = 1 << 10;
 
 /// How an application names a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,29 +50,41 @@ pub struct AddressVector {
     epoch: AtomicU32,
     /// The top bits of a destination that choose a receive context of a scalable endpoint.
     context_bits: u32,
+    /// Completions name a peer only by an id that the application has given it.
+    pub needs_user_ids: bool,
 }
 
 #[derive(Default)]
 struct Table {
     names: Vec<Option<Name>>,
     vacant: BinaryHeap<Reverse<usize>>,
+    /// With the name that each was given to, since another process may replace a shared name.
+    user_ids: FxHashMap<usize, (Key, u64)>,
     resolved: FxHashMap<SocketAddr, Address>,
     /// The sockets that have resolved to each endpoint id.
     aliases: FxHashMap<u64, SmallVec<[SocketAddr; 1]>>,
+    /// The endpoints among `aliases` that have gone, oldest first.
+    retired: VecDeque<u64>,
     /// Built when the first completion asks for its source.
-    indices: Option<Indices>,
-    /// The changes to shared names that the rest of this allows for.
-    changes: [u32; 2],
+    reverse: Option<ReverseIndex>,
+    /// The removals of shared names that `resolved` allows for.
+    removals: u32,
 }
 
-/// For each name, one of the indices that hold it, and how many do.
-type Indices = FxHashMap<Key, (usize, usize)>;
+/// Leads from a name to its indices. What it finds is checked, so it may hold stale entries.
+#[derive(Default)]
+struct ReverseIndex {
+    chains: Chains,
+    /// It holds every name if there have been this many insertions.
+    insertions: u32,
+    extent: usize,
+}
 
-/// `None` if there is no memory for it.
-fn enter(mut indices: Indices, name: &Name, index: usize) -> Option<Indices> {
-    indices.fit(1).ok()?;
-    indices.entry(name.into()).or_insert((index, 0)).1 += 1;
-    Some(indices)
+impl ReverseIndex {
+    /// `None` if there is no memory for it.
+    fn with(mut self, index: usize, name: &Name) -> Option<Self> {
+        self.chains.replace(Key::from(name).digest(), index as u32).ok().map(|()| self)
+    }
 }
 
 impl Table {
@@ -88,6 +105,12 @@ enum Key {
     Socket(SocketAddr),
 }
 
+impl Key {
+    fn digest(self) -> u32 {
+        FxBuildHasher.hash_one(self) as u32
+    }
+}
+
 impl From<&Name> for Key {
     fn from(name: &Name) -> Self {
         match name {
@@ -100,7 +123,7 @@ impl From<&Name> for Key {
 impl AddressVector {
     pub fn new(threading: Threading, context_bits: u32) -> Self {
         let table = Lock::new(threading, Table::default());
-        Self { shared: None, table, epoch: AtomicU32::new(0), context_bits }
+        Self { shared: None, table, epoch: AtomicU32::new(0), context_bits, needs_user_ids: false }
     }
 
     pub fn shared(threading: Threading, context_bits: u32, names: Box<dyn SharedNames>) -> Self {
@@ -109,37 +132,37 @@ impl AddressVector {
 
     /// Returns the lowest index that is free: MPICH relies on equal orders giving equal values.
     pub fn insert(&self, name: Name) -> Result<u64, Error> {
-        if let Some(shared) = &self.shared {
-            return shared.insert(name).map(|index| index as u64);
-        }
+        let shared_index = self.shared.as_ref().map(|shared| shared.insert(name)).transpose()?;
         let mut table = self.table.lock();
-        let index = match table.vacant.pop() {
-            Some(Reverse(index)) => index,
+        let index = match shared_index.or_else(|| table.vacant.pop().map(|lowest| lowest.0)) {
+            Some(index) => index,
             None => {
                 table.names.fit(1)?;
                 table.names.push(None);
                 table.names.len() - 1
             }
         };
-        table.names[index] = Some(name);
-        table.indices = table.indices.take().and_then(|indices| enter(indices, &name, index));
+        table.names.get_mut(index).into_iter().for_each(|place| *place = Some(name));
+        table.reverse = table.reverse.take().and_then(|mut reverse| {
+            reverse.insertions = reverse.insertions.wrapping_add(self.shared.is_some().into());
+            reverse.extent += usize::from(reverse.extent == index);
+            reverse.with(index, &name)
+        });
         Ok(index as u64)
     }
 
     pub fn remove(&self, destination: u64) -> Result<(), Error> {
+        let index = self.split(destination).0;
         if let Some(shared) = &self.shared {
-            return shared.remove(self.split(destination).0);
+            return shared.remove(index).map(|()| _ = self.table.lock().user_ids.remove(&index));
         }
-        let (index, mut table) = (self.split(destination).0, self.table.lock());
+        let mut table = self.table.lock();
         table.vacant.fit(1)?;
         let name = table.names.get_mut(index).and_then(Option::take);
         let name = name.ok_or(Error::UnknownAddress)?;
         table.vacant.push(Reverse(index));
-        let key = Key::from(&name);
-        if let Some((_, count @ 2..)) = table.indices.as_mut().and_then(|all| all.remove(&key)) {
-            let twin = self.search(&table, key).map(|twin| (key, (twin, count - 1)));
-            table.indices.iter_mut().for_each(|all| all.extend(twin));
-        }
+        table.user_ids.remove(&index);
+        table.reverse.iter_mut().for_each(|reverse| reverse.chains.remove(index as u32));
         // Whoever is at that socket when it is inserted again may be somebody else.
         if let Name::Socket(socket) = name {
             table.unlink(socket);
@@ -148,42 +171,48 @@ impl AddressVector {
         Ok(())
     }
 
+    /// Has completions call the peer at `destination` by `id`.
+    pub fn set_user_id(&self, destination: u64, id: u64) -> Result<(), Error> {
+        let (key, mut table) = (Key::from(&self.name(destination)?), self.table.lock());
+        table.user_ids.fit(1)?;
+        table.user_ids.insert(self.split(destination).0, (key, id));
+        Ok(())
+    }
+
     pub fn name(&self, destination: u64) -> Result<Name, Error> {
         self.name_in(&self.table(), self.split(destination).0).ok_or(Error::UnknownAddress)
     }
 
-    /// The table, without what has gone stale through changes to shared names.
+    /// The table, without what has gone stale through the removal of shared names.
     fn table(&self) -> Guard<'_, Table> {
         let mut table = self.table.lock();
-        let changes = self.shared.as_ref().map_or(table.changes, |shared| shared.changes());
-        let before = std::mem::replace(&mut table.changes, changes);
-        if before != changes {
-            table.indices = None;
-        }
-        if before[1] != changes[1] {
-            table.resolved.clear();
-            table.aliases.clear();
+        let removals = self.changes()[1];
+        if std::mem::replace(&mut table.removals, removals) != removals {
+            (table.resolved, table.aliases) = Default::default();
             self.epoch.fetch_add(1, Relaxed);
         }
         table
+    }
+
+    fn changes(&self) -> [u32; 2] {
+        self.shared.as_ref().map_or([0; 2], |shared| shared.changes())
     }
 
     fn name_in(&self, table: &Table, index: usize) -> Option<Name> {
         self.shared.as_ref().map_or_else(|| *table.names.get(index)?, |shared| shared.get(index))
     }
 
-    fn names(&self, table: &Table) -> impl Iterator<Item = (usize, Name)> {
-        let extent = self.shared.as_ref().map_or(table.names.len(), |shared| shared.extent());
-        (0..extent).filter_map(|index| Some((index, self.name_in(table, index)?)))
+    fn extent(&self, table: &Table) -> usize {
+        self.shared.as_ref().map_or(table.names.len(), |shared| shared.extent())
     }
 
-    fn search(&self, table: &Table, key: Key) -> Option<usize> {
-        self.names(table).find(|(_, name)| key == name.into()).map(|(index, _)| index)
+    fn names(&self, table: &Table, first: usize) -> impl Iterator<Item = (usize, Name)> {
+        (first..self.extent(table)).filter_map(|index| Some((index, self.name_in(table, index)?)))
     }
 
     /// The indices in use, in order.
     pub fn indices(&self) -> Vec<u64> {
-        self.names(&self.table()).map(|(index, _)| index as u64).collect()
+        self.names(&self.table(), 0).map(|(index, _)| index as u64).collect()
     }
 
     /// Records that the endpoint at `socket` is `address`.
@@ -199,6 +228,17 @@ impl AddressVector {
         table.aliases.entry(address.identity().endpoint).or_default().push(socket);
     }
 
+    /// Notes that `endpoint` has gone, so that a server forgets the sockets of its past clients.
+    pub(crate) fn retire(&self, endpoint: u64) {
+        let table = &mut *self.table.lock();
+        table.retired.extend(table.aliases.contains_key(&endpoint).then_some(endpoint));
+        let is_full = table.retired.len() > RETIRED_LIMIT;
+        let oldest = table.retired.pop_front_if(|_| is_full);
+        for socket in oldest.and_then(|oldest| table.aliases.remove(&oldest)).unwrap_or_default() {
+            table.resolved.remove(&socket);
+        }
+    }
+
     /// The address behind `destination`, or [`Error::Unresolved`] for a socket not yet linked.
     pub fn address(&self, destination: u64) -> Result<Address, Error> {
         match self.name(destination)? {
@@ -211,19 +251,48 @@ impl AddressVector {
 
     /// The index under which the application knows an endpoint id.
     pub fn index_of(&self, endpoint: u64) -> Option<u64> {
+        self.locate(&mut self.table(), endpoint).map(|(index, _)| index as u64)
+    }
+
+    /// What a completion calls an endpoint id.
+    pub(crate) fn source_of(&self, endpoint: u64) -> u64 {
         let table = &mut *self.table();
-        if table.indices.is_none() {
-            let enter = |indices, (index, name)| enter(indices, &name, index);
-            let indices = self.names(table).try_fold(Indices::default(), enter);
-            table.indices = indices;
+        let Some((index, key)) = self.locate(table, endpoint) else { return NO_SOURCE };
+        match table.user_ids.get(&index) {
+            Some(&(owner, id)) if owner == key => id,
+            _ if self.needs_user_ids => NO_SOURCE,
+            _ => index as u64,
         }
+    }
+
+    fn locate(&self, table: &mut Table, endpoint: u64) -> Option<(usize, Key)> {
+        self.update_reverse_index(table);
         let sockets = table.aliases.get(&endpoint).into_iter().flatten().map(|&at| Key::Socket(at));
-        let mut keys = [Key::Endpoint(endpoint)].into_iter().chain(sockets);
-        let index = keys.find_map(|key| match &table.indices {
-            Some(indices) => indices.get(&key).map(|&(index, _)| index),
-            None => self.search(table, key),
+        [Key::Endpoint(endpoint)].into_iter().chain(sockets).find_map(|key| {
+            let holds =
+                |index| self.name_in(table, index).is_some_and(|name| key == (&name).into());
+            let index = match &table.reverse {
+                Some(all) => all.chains.find(key.digest(), |index| holds(index as usize))? as usize,
+                None => (0..self.extent(table)).find(|&index| holds(index))?,
+            };
+            Some((index, key))
+        })
+    }
+
+    fn update_reverse_index(&self, table: &mut Table) {
+        let insertions = self.changes()[0];
+        if table.reverse.as_ref().is_some_and(|reverse| reverse.insertions == insertions) {
+            return;
+        }
+        // Other processes' insertions are all at the end, unless they have filled a gap.
+        let extent = self.extent(table);
+        let known = table.reverse.take().filter(|known| {
+            insertions.wrapping_sub(known.insertions) as usize == extent - known.extent
         });
-        index.map(|index| index as u64)
+        let known = known.unwrap_or_default();
+        let (first, start) = (known.extent, ReverseIndex { insertions, extent, ..known });
+        let all = self.names(table, first).try_fold(start, |all, (at, name)| all.with(at, &name));
+        table.reverse = all;
     }
 
     /// A destination's index and receive context.

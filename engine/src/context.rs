@@ -5,19 +5,19 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use transport::{Address, Identity, Lock, Peer, Threading, Token, Transport, Window};
+use transport::{Address, Fault, Identity, Lock, Peer, Threading, Token, Transport, Window};
 
 use crate::collective::Collectives;
 use crate::incoming::Incoming;
 use crate::intake::{Intake, Outlet};
-use crate::link::Links;
+use crate::link::{Answer, Links};
 use crate::outgoing::Outgoing;
 use crate::room::Shortage;
 use crate::route::Routes;
-use crate::send::Receipt;
+use crate::send::{RECEIPTS_PER_POLL, Receipt};
 use crate::table::{Id, Table};
 use crate::upkeep::Upkeep;
-use crate::{AddressVector, Receives, Region, Regions, Reporter};
+use crate::{AddressVector, Error, Receives, Region, Regions, Reporter};
 
 /// Nothing announces that memory has become free.
 const SHORTAGE_NAP: Duration = Duration::from_millis(10);
@@ -56,6 +56,8 @@ pub(crate) struct Core {
     pub recent_region: Option<Arc<Region>>,
     pub reporter: Reporter,
     pub receipts: Table<Receipt>,
+    /// The number of receipts at which a send polls first.
+    pub receipt_mark: usize,
     pub outgoing: Table<Outgoing>,
     pub incoming: Table<Incoming>,
     /// Windows of finished operations, to conceal once the transport is ours to call again.
@@ -80,6 +82,7 @@ pub(crate) struct Stats {
     pub peers_lost: u64,
     pub malformed: u64,
     pub heap_stalls: u64,
+    pub injects_dropped: u64,
 }
 
 /// Which table a [`Token`] points into.
@@ -122,6 +125,7 @@ impl<T: Transport> Context<T> {
     ) -> Self {
         let mut address = Address::new(who);
         transport.describe(&mut address);
+        address.set_origin();
         let core = Core {
             config,
             address,
@@ -134,6 +138,7 @@ impl<T: Transport> Context<T> {
             recent_region: None,
             reporter: Reporter::default(),
             receipts: Table::default(),
+            receipt_mark: RECEIPTS_PER_POLL,
             outgoing: Table::default(),
             incoming: Table::default(),
             spent_windows: Vec::new(),
@@ -210,6 +215,14 @@ impl<T: Transport> Context<T> {
         moved
     }
 
+    /// Takes in what has arrived, and leaves all sending to the next progress. True if anything had.
+    #[cold]
+    pub(crate) fn poll_transport(&mut self) -> bool {
+        let moved = self.transport.poll(&mut Intake::new(&mut self.core, &mut Outlet::default()));
+        crate::completion::wake(&mut self.core.sleeper);
+        moved
+    }
+
     /// Prepares to sleep until `waker` is woken, and returns the longest safe sleep.
     pub fn arm(&mut self, waker: &Waker) -> Duration {
         self.upkeep.make_due();
@@ -223,13 +236,23 @@ impl<T: Transport> Context<T> {
         self.transport.arm(waker).min(self.longest_sleep())
     }
 
-    /// Sends what is still queued, giving up at `deadline`. Nothing more is reported, and afterwards
-    /// the application's memory is not touched again.
+    /// Sends what is still queued or awaits its receive, giving up at `deadline`. Nothing more is
+    /// reported, and afterwards the application's memory is not touched again.
     pub fn close(&mut self, deadline: Instant) {
         self.core.reporter = Reporter::default();
         // They take no further step, but the transport may use their memory until it has closed.
         let _abandoned = std::mem::take(&mut self.collectives);
-        while self.core.links.any_ready() && Instant::now() < deadline {
+        let is_owed = |core: &Core| core.outgoing.iter().any(|(_, out)| out.has_unsent_data());
+        while self.core.links.any_ready() || is_owed(&self.core) {
+            if Instant::now() >= deadline {
+                log::warn!(
+                    "{} closes with messages that their peers have not taken: if those are only \
+                     late, raise FI_RSMLX_CLOSE_TIMEOUT",
+                    self.core.address
+                );
+                break;
+            }
+            self.refuse_unexpected();
             if !self.progress() {
                 std::thread::sleep(Duration::from_micros(100));
             }
@@ -242,10 +265,27 @@ impl<T: Transport> Context<T> {
         self.core.incoming = Table::default();
     }
 
+    /// No receive will come for these, and their senders may be closing and waiting as we are.
+    fn refuse_unexpected(&mut self) {
+        let (core, status) = (&mut self.core, Error::encode(Err(Fault::Closed.into())));
+        let offers = core.receives.lock().refuse_all();
+        for offered in offers {
+            if core.links[offered.peer].generation == offered.generation {
+                core.links.answer(offered.peer, Answer::Done { id: offered.offer.id, status });
+            }
+        }
+    }
+
     /// Reports each statistic by name.
     pub fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
-        let Stats { sent: [shm, ud, rc], unexpected, peers_lost, malformed, heap_stalls } =
-            self.core.stats;
+        let Stats {
+            sent: [shm, ud, rc],
+            unexpected,
+            peers_lost,
+            malformed,
+            heap_stalls,
+            injects_dropped,
+        } = self.core.stats;
         report("shm_sent", shm);
         report("ud_sent", ud);
         report("rc_sent", rc);
@@ -254,5 +294,6 @@ impl<T: Transport> Context<T> {
         report("frames_malformed", malformed);
         report("heap_stalls", heap_stalls);
         self.transport.counters(report);
+        report("injects_dropped", injects_dropped);
     }
 }

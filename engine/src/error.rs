@@ -34,8 +34,14 @@ pub enum Error {
 
 impl Error {
     /// What a target can answer. On the wire each is its position here plus one.
-    const REMOTE: [Self; 5] =
-        [Self::Invalid, Self::BadKey, Self::OutOfRange, Self::Forbidden, Self::NoMemory];
+    const REMOTE: [Self; 6] = [
+        Self::Invalid,
+        Self::BadKey,
+        Self::OutOfRange,
+        Self::Forbidden,
+        Self::NoMemory,
+        Self::Peer(Fault::Closed),
+    ];
 
     pub(crate) fn encode(result: Result<(), Self>) -> u8 {
         let position = |error| Self::REMOTE.iter().position(|&known| known == error).unwrap_or(0);

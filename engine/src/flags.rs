@@ -30,6 +30,7 @@ bitflags::bitflags! {
         const INJECT_COMPLETE = 1 << 26;
         const TRANSMIT_COMPLETE = 1 << 27;
         const DELIVERY_COMPLETE = 1 << 28;
+        const MATCH_COMPLETE = 1 << 31;
         const DISCARD = 1 << 58;
         const CLAIM = 1 << 59;
 
@@ -41,6 +42,9 @@ bitflags::bitflags! {
 }
 
 impl Flags {
+    /// The kinds of operation that touch a peer's regions.
+    pub(crate) const ACCESS: Self = Self::RMA.union(Self::ATOMIC);
+
     /// The part that a completion shows.
     #[inline(always)]
     pub(crate) fn shown(self) -> Self {

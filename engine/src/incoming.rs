@@ -96,6 +96,7 @@ impl Core {
             role,
         };
         let id = self.incoming.insert(incoming);
+        self.links[peer].passive += 1;
         if body.len() < offer.ahead {
             self.links[peer].arriving = Arriving::Into(id);
         }
@@ -161,9 +162,9 @@ impl Core {
     /// The data has stopped moving: tell whoever waits for that.
     fn conclude(&mut self, id: Id, result: Result<(), Error>) {
         let Some(incoming) = self.incoming.get(id) else { return };
-        let (peer, Offer { id: theirs, len, ahead, .. }) = (incoming.peer, incoming.offer);
+        let (peer, Offer { id: theirs, len, ahead, confirm, .. }) = (incoming.peer, incoming.offer);
         match incoming.role {
-            Role::Receive(..) if incoming.pulled || ahead == len => {}
+            Role::Receive(..) if !confirm && (incoming.pulled || ahead == len) => {}
             Role::Receive(..) => return self.links.answer(peer, Answer::Release(id)),
             _ => {
                 self.links.answer(peer, Answer::Done { id: theirs, status: Error::encode(result) })
@@ -174,6 +175,7 @@ impl Core {
 
     pub fn finish_incoming(&mut self, id: Id, result: Result<(), Error>) {
         let Some(incoming) = self.incoming.remove(id) else { return };
+        self.links[incoming.peer].passive -= 1;
         match (incoming.role, result) {
             (Role::Receive(receive, summary), _) => self.finish_receive(receive, &summary, result),
             (Role::Write(memory, data), Ok(())) => self.report_write(incoming.peer, &memory, data),

@@ -209,6 +209,7 @@ impl Sink for Intake<'_, '_> {
         match token.into() {
             Waiter::Receipt(id) => {
                 if let Some(receipt) = core.receipts.remove(id) {
+                    core.links[receipt.peer].passive -= 1;
                     core.reporter.transmitted(receipt.context, receipt.flags);
                 }
             }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use transport::{Identity, Peer};
 
@@ -10,6 +11,10 @@ use crate::arrival::Arriving;
 use crate::room::Container;
 use crate::table::Id;
 use crate::{Error, Flags};
+
+/// The RMA and atomic requests that may await an answer from one peer. It bounds what the target
+/// has to keep for an initiator that does not poll.
+const MAX_ACCESSES: u32 = 1024;
 
 #[derive(Default)]
 pub(crate) struct Link {
@@ -22,6 +27,11 @@ pub(crate) struct Link {
     pub open: u32,
     /// Those of them that nothing may overtake.
     pub barriers: u32,
+    /// Those of them that are RMA or atomics.
+    pub accesses: u32,
+    /// Receipts and incoming transfers. Together with the counts above, they say whether losing
+    /// the peer has to search the tables.
+    pub passive: u32,
     /// The peer has asked us to keep data until it is matched.
     pub throttled: bool,
     /// We have asked the same of the peer.
@@ -77,19 +87,30 @@ impl Link {
     /// Whether a request may start now, given that none is queued before it.
     #[inline(always)]
     pub fn admits(&self, flags: Flags) -> bool {
-        self.barriers == 0 && (self.open == 0 || !flags.contains(Flags::FENCE))
+        self.barriers == 0 && self.allows(flags)
     }
 
     /// Whether a new request may start now.
     #[inline(always)]
     pub fn is_clear(&self, flags: Flags) -> bool {
-        self.held == 0 && (!flags.contains(Flags::FENCE) || self.open == 0)
+        self.held == 0 && self.allows(flags)
+    }
+
+    #[inline(always)]
+    fn allows(&self, flags: Flags) -> bool {
+        !flags.intersects(Flags::FENCE | Flags::ACCESS)
+            || if flags.contains(Flags::FENCE) {
+                self.open == 0
+            } else {
+                self.accesses < MAX_ACCESSES
+            }
     }
 }
 
 #[derive(Default)]
 pub(crate) struct Links {
     all: Vec<Link>,
+    by_identity: FxHashMap<Identity, Peer>,
     /// The peers that `pump` has to visit.
     ready: Vec<Peer>,
 }
@@ -100,6 +121,11 @@ impl Links {
             self.all.resize_with(peer.index() + 1, Link::default);
         }
         self[peer].who = who;
+        self.by_identity.insert(who, peer);
+    }
+
+    pub fn find(&self, who: Identity) -> Option<Peer> {
+        self.by_identity.get(&who).copied()
     }
 
     #[inline(always)]
@@ -110,6 +136,7 @@ impl Links {
     /// Frees the handle for another peer, and returns what was kept for this one.
     pub fn retire(&mut self, peer: Peer) -> Option<Link> {
         let link = self.all.get_mut(peer.index())?;
+        self.by_identity.remove(&link.who);
         let (generation, ready) = (link.generation.wrapping_add(1), link.ready);
         Some(std::mem::replace(link, Link { generation, ready, ..Link::default() }))
     }

@@ -149,8 +149,17 @@ impl Outgoing {
         frames
     }
 
-    fn is_message(&self) -> bool {
-        self.flags.contains(Flags::SEND)
+    /// Whether it is over once its last frame has met its completion level.
+    fn ends_with_its_data(&self) -> bool {
+        self.flags & (Flags::SEND | Flags::MATCH_COMPLETE) == Flags::SEND
+    }
+
+    /// Whether the peer may yet need the application's buffer.
+    pub fn has_unsent_data(&self) -> bool {
+        let end = self.pull.map_or(self.local.len(), |(_, end)| end);
+        self.flags.intersects(Flags::SEND | Flags::WRITE)
+            && !self.flags.contains(Flags::COLLECTIVE)
+            && self.cursor < end
     }
 }
 
@@ -191,6 +200,7 @@ impl<T: Transport> Context<T> {
         };
         core.stats.sent[sent.path as usize] += 1;
         core.links[peer].open += 1;
+        core.links[peer].accesses += 1;
         core.outgoing.insert(Outgoing::of(peer, context, flags, Buffers::default()));
         wake(&mut core.sleeper);
         true
@@ -201,6 +211,7 @@ impl<T: Transport> Context<T> {
     pub fn submit(&mut self, request: &Request) -> Result<(), Error> {
         request.validate()?;
         self.require_room()?;
+        self.collect_receipts();
         let peer = self.route(request.to)?;
         wake(&mut self.core.sleeper);
         let id = self.core.outgoing.next_id();
@@ -240,7 +251,7 @@ impl<T: Transport> Context<T> {
         context: usize,
     ) -> bool {
         let (id, limits) = (self.core.outgoing.next_id(), self.transport.limits(peer));
-        if flags.contains(Flags::INJECT) {
+        if flags.intersects(Flags::INJECT | Flags::MATCH_COMPLETE) {
             return false;
         }
         let mut out = Outgoing::of(peer, context, flags, Buffers::One(body));
@@ -293,7 +304,15 @@ impl<T: Transport> Context<T> {
                     };
                     return self.gathered(whole, send).map(|()| None);
                 }
-                self.start_message(id, out, envelope, limits)
+                // Only a message that waits for its match is this short and does not go whole.
+                if len <= SHORT || flags.contains(Flags::INJECT) {
+                    (out.ahead, out.cursor) = (len, len);
+                    let offer = Offer { id, len, ahead: len, window: None, confirm: true };
+                    let frame = Frame::Start(envelope, offer);
+                    self.gathered(whole, |this, body| this.emit(peer, &frame, body, Notify::No))
+                } else {
+                    self.start_message(id, out, envelope, limits)
+                }
             }
             Action::Write(spans) if flags.contains(Flags::INJECT) || len <= limits.chunk => {
                 // Nothing is left to ask for, and an injected buffer is not ours for long.
@@ -361,7 +380,8 @@ impl<T: Transport> Context<T> {
         // The last frame asks for the completion, and only `More` frames do that.
         let body = out.local.run(0, limits.chunk.min(out.ahead).min(len - 1));
         out.cursor = body.len();
-        let offer = Offer { id, len, ahead: out.ahead, window: out.window };
+        let confirm = out.flags.contains(Flags::MATCH_COMPLETE);
+        let offer = Offer { id, len, ahead: out.ahead, window: out.window, confirm };
         self.emit(out.peer, &Frame::Start(envelope, offer), body.bytes(), Notify::No)
     }
 
@@ -385,7 +405,7 @@ impl<T: Transport> Context<T> {
             .local
             .run(out.cursor, self.transport.limits(peer).next_chunk(out.ahead - out.cursor));
         let (cursor, ahead, pulled) = (out.cursor + body.len(), out.ahead, out.pull.is_some());
-        let ends_message = out.is_message() && cursor == out.local.len();
+        let ends_message = out.ends_with_its_data() && cursor == out.local.len();
         let notify =
             if ends_message { level(flags, Waiter::Outgoing(id).into()) } else { Notify::No };
         let sent = self.emit(peer, &Frame::More, body.bytes(), notify)?;
@@ -438,7 +458,7 @@ impl<T: Transport> Context<T> {
         let body = out.local.run(offset, self.transport.limits(peer).next_chunk(end - offset));
         let cursor = offset + body.len();
         let (ends_message, token) =
-            (out.is_message() && cursor == end, Waiter::Outgoing(id).into());
+            (out.ends_with_its_data() && cursor == end, Waiter::Outgoing(id).into());
         let notify = match (ends_message, out.window) {
             (false, _) => Notify::No,
             // Until it has seen this frame, the receiver may decide to read the window instead.
@@ -457,6 +477,7 @@ impl Core {
         self.stats.sent[sent.path as usize] += 1;
         let link = &mut self.links[out.peer];
         link.open += 1;
+        link.accesses += u32::from(out.flags.intersects(Flags::ACCESS));
         link.barriers += u32::from(out.is_barrier);
         link.held += u32::from(out.is_barrier);
         if out.cursor < out.ahead { Step::Continue } else { Step::Leave }
@@ -522,6 +543,7 @@ impl Core {
         if out.unstarted.is_none() {
             let link = &mut self.links[out.peer];
             link.open -= 1;
+            link.accesses -= u32::from(out.flags.intersects(Flags::ACCESS));
             link.barriers -= u32::from(out.is_barrier);
             link.held -= u32::from(out.is_barrier);
         }

@@ -8,7 +8,7 @@ use transport::Peer;
 
 use crate::express::{Express, Landing, Plain};
 use crate::flags::Space;
-use crate::matching::{Key, Label, Pattern, Posted, Unexpected};
+use crate::matching::{By, Cancellable, Key, Label, Pattern, Posted, Unexpected};
 use crate::room::{Container, require_reserve};
 use crate::wire::{Envelope, Offer};
 use crate::{Buffers, Error, Flags};
@@ -53,6 +53,12 @@ impl Receive {
         self.buffers = Buffers::One(self.buffers.run(0, usize::MAX).part(len, usize::MAX));
         let share = Some(self.share.get_or_insert_default().clone());
         Some(Self { buffers: part, share, ..*self })
+    }
+}
+
+impl Cancellable for Receive {
+    fn context(&self) -> usize {
+        self.context
     }
 }
 
@@ -364,25 +370,32 @@ impl Receives {
             .push(summary.label, Message { payload, data, has_data, member });
     }
 
-    /// Withdraws the oldest receive that was posted with `context`, if it has not been matched.
+    /// Withdraws a receive that was posted with `context`, if it has not been matched.
     pub fn cancel(&mut self, context: usize) -> Option<Outcome> {
-        let receive =
-            self.posted()[..Space::Collective as usize].iter_mut().find_map(|posted| {
-                let (key, ..) = posted.iter().find(|(.., receive)| receive.context == context)?;
-                Some(posted.remove(key))
-            })?;
+        let spaces = &mut self.posted()[..Space::Collective as usize];
+        let withdraw = |posted: &mut Posted<_>| posted.withdraw(By::Context, context as u64);
+        let (_, receive) = spaces.iter_mut().find_map(withdraw)?;
         Some(Outcome::new(receive, Fate::Failed(Error::Canceled), None))
     }
 
-    /// Withdraws every receive that only `endpoint` could satisfy, from the space `first` on.
-    pub(crate) fn withdraw_from(&mut self, endpoint: u64, first: Space) -> Vec<Receive> {
-        let mut withdrawn = Vec::new();
-        for posted in &mut self.posted()[first as usize..] {
-            let from = posted.iter().filter(|(_, pattern, _)| pattern.source == endpoint);
-            let keys: Vec<_> = from.map(|(key, ..)| key).collect();
-            withdrawn.extend(keys.into_iter().map(|key| posted.remove(key)));
-        }
-        withdrawn
+    /// Withdraws the oldest receive that only `endpoint` could satisfy, from the space `first` on.
+    pub(crate) fn withdraw_from(
+        &mut self,
+        endpoint: u64,
+        first: Space,
+    ) -> Option<(Pattern, Receive)> {
+        let mut spaces = Space::ALL[first as usize..].iter();
+        spaces.find_map(|&space| self.posted_in(space).withdraw(By::Source, endpoint))
+    }
+
+    /// Gives up every message that waits, and returns those whose senders wait for an answer.
+    pub(crate) fn refuse_all(&mut self) -> impl Iterator<Item = Box<Offered>> + use<> {
+        let queues = std::mem::take(&mut self.unexpected).into_iter();
+        let waiting = queues.flat_map(|mut queue| std::iter::from_fn(move || queue.pop()));
+        self.kept = 0;
+        waiting.chain(std::mem::take(&mut self.claimed).into_values()).filter_map(|(_, message)| {
+            if let Payload::Offered(offered) = message.payload { Some(offered) } else { None }
+        })
     }
 
     /// The source of each directed receive, as an endpoint id and as an index.

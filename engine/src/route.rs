@@ -7,9 +7,10 @@ use transport::{Address, Fault, Identity, Notify, Peer, Transport};
 use zerocopy::IntoBytes;
 
 use crate::context::Core;
+use crate::flags::Space;
 use crate::room::Container;
 use crate::wire::Frame;
-use crate::{Context, Error};
+use crate::{Context, Error, Name, Pattern};
 
 /// The context number in the address of a scalable endpoint. That context only says where the
 /// others are, since one address has no room for them all.
@@ -17,6 +18,10 @@ pub const DIRECTORY: u16 = u16::MAX;
 
 /// Past this many, causes are forgotten, and the transport has to find them out again.
 const DEPARTED_LIMIT: usize = 1 << 12;
+
+/// A sender that never polls has the transport polled for it after this many new routes, so that
+/// the peers that have gone are let go.
+const ROUTES_PER_POLL: u64 = 64;
 
 #[derive(Clone, Copy, Default)]
 struct Route {
@@ -28,6 +33,12 @@ struct Route {
 #[derive(Default)]
 pub(crate) struct Routes {
     by_index: Vec<Route>,
+    /// The indices of `by_index` that hold anything, so that forgetting does not visit the rest.
+    filled: Vec<usize>,
+    /// The endpoint that receives from each socket name were last directed at.
+    socket_sources: FxHashMap<u64, u64>,
+    /// How many routes have been worked out.
+    found: u64,
     /// For destinations that name a receive context other than the first.
     scalable: FxHashMap<u64, Peer>,
     /// The address vector's epoch when these were worked out.
@@ -42,8 +53,8 @@ pub(crate) struct Routes {
 
 impl Routes {
     pub fn forget(&mut self) {
-        self.by_index.clear();
-        self.scalable.clear();
+        self.filled.drain(..).for_each(|index| self.by_index[index] = Route::default());
+        self.scalable = FxHashMap::default();
     }
 
     pub fn depart(&mut self, who: Identity, cause: Fault) {
@@ -76,6 +87,10 @@ impl Routes {
             self.by_index.fit(missing)?;
             self.by_index.resize(index + 1, Route::default());
         }
+        if let Route { endpoint: 0, peer: None } = self.by_index[index] {
+            self.filled.fit(1)?;
+            self.filled.push(index);
+        }
         Ok(&mut self.by_index[index])
     }
 }
@@ -93,20 +108,11 @@ impl Core {
         let epoch = self.av.settled_epoch();
         if std::mem::replace(&mut self.routes.epoch, epoch) != epoch {
             self.routes.forget();
-            self.routes.departed.clear();
+            self.routes.departed = FxHashMap::default();
         }
     }
 
-    /// The endpoint id that messages from `source` carry. It connects to nothing.
-    #[inline(always)]
-    pub fn endpoint_of(&mut self, source: u64) -> Result<u64, Error> {
-        match self.known_endpoint(source) {
-            0 => self.look_up_endpoint(source),
-            endpoint => Ok(endpoint),
-        }
-    }
-
-    /// The same if it has been worked out, and otherwise 0.
+    /// The endpoint id that messages from `source` carry, if it has been worked out, or else 0.
     #[inline(always)]
     pub fn known_endpoint(&self, source: u64) -> u64 {
         self.cached_route(source).map_or(0, |route| route.endpoint)
@@ -116,17 +122,55 @@ impl Core {
     pub fn known_peer(&self, destination: u64) -> Option<Peer> {
         self.cached_route(destination)?.peer
     }
-
-    #[cold]
-    fn look_up_endpoint(&mut self, source: u64) -> Result<u64, Error> {
-        self.refresh_routes();
-        let endpoint = self.av.address(source)?.identity().endpoint;
-        self.routes.entry(self.av.split(source).0)?.endpoint = endpoint;
-        Ok(endpoint)
-    }
 }
 
 impl<T: Transport> Context<T> {
+    /// The endpoint id that messages from `source` carry. It connects to nothing.
+    #[inline(always)]
+    pub(crate) fn endpoint_of(&mut self, source: u64) -> Result<u64, Error> {
+        match self.core.known_endpoint(source) {
+            0 => self.look_up_endpoint(source),
+            endpoint => Ok(endpoint),
+        }
+    }
+
+    #[cold]
+    fn look_up_endpoint(&mut self, source: u64) -> Result<u64, Error> {
+        let core = &mut self.core;
+        core.refresh_routes();
+        let endpoint = core.av.address(source)?.identity().endpoint;
+        core.routes.entry(core.av.split(source).0)?.endpoint = endpoint;
+        if let Name::Socket(_) = core.av.name(source)?
+            && let Some(before) = core.routes.socket_sources.insert(source, endpoint)
+            && before != endpoint
+        {
+            self.redirect_receives(before, endpoint);
+        }
+        Ok(endpoint)
+    }
+
+    /// A server has restarted, and what was posted for its socket is for its successor.
+    fn redirect_receives(&mut self, from: u64, to: u64) {
+        loop {
+            let withdrawn = self.core.receives.lock().withdraw_from(from, Space::Untagged);
+            let Some((pattern, receive)) = withdrawn else { return };
+            let (context, flags) = (receive.context, receive.flags);
+            if let Err(error) = self.post(Pattern { source: to, ..pattern }, receive) {
+                self.core.reporter.finished(context, flags, Err(error));
+            }
+        }
+    }
+
+    /// The application is about to remove `destination`: lets go of the peer if it has gone.
+    pub fn release_address(&mut self, destination: u64) {
+        self.core.routes.socket_sources.remove(&destination);
+        let address = self.core.av.address(destination).ok();
+        if let Some(peer) = address.and_then(|address| self.core.links.find(address.identity())) {
+            self.transport.watch(peer);
+            _ = self.require_room().map(|()| self.poll_transport());
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn route(&mut self, destination: u64) -> Result<Peer, Error> {
         self.core.known_peer(destination).map_or_else(|| self.find_route(destination), Ok)
@@ -142,6 +186,10 @@ impl<T: Transport> Context<T> {
         }
         if let Some(&peer) = self.core.routes.scalable.get(&destination) {
             return Ok(peer);
+        }
+        self.core.routes.found += 1;
+        if self.core.routes.found.is_multiple_of(ROUTES_PER_POLL) {
+            self.poll_transport();
         }
         let (index, context) = self.core.av.split(destination);
         let mut address = self.core.av.address(destination)?;
@@ -169,12 +217,15 @@ impl<T: Transport> Context<T> {
         if let Some(cause) = self.core.routes.cause_of_loss(who) {
             return Err(cause);
         }
-        let peer = self.transport.connect(address).inspect_err(|&cause| {
-            log::error!(
-                "{} cannot reach {address}: {cause}; `rsmlx doctor` on both hosts says more",
-                self.core.address
-            );
+        let peer = self.transport.connect(address).map_err(|cause| {
+            let ours = &self.core.address;
+            let cause = ours.diagnose(address, cause);
+            if cause != Fault::Closed {
+                let why = ours.explain(address, cause);
+                log::error!("{} cannot reach {}: {why}", ours.describe(), address.describe());
+            }
             self.core.routes.depart(who, cause);
+            cause
         })?;
         self.core.links.introduce(peer, who);
         Ok(peer)

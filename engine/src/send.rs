@@ -6,11 +6,15 @@ use zerocopy::transmute;
 use crate::completion::wake;
 use crate::context::Waiter;
 use crate::flags::Space;
+use crate::room::Container;
 use crate::wire::{Envelope, Frame, Head};
 use crate::{Action, Context, Error, Flags, MAX_INJECT, Request, total_len};
 
 /// So short that it goes whole on every path and to a throttling peer, without asking.
 pub(crate) const SHORT: usize = 256;
+
+/// A sender that never polls has the transport polled for it after this many more receipts.
+pub(crate) const RECEIPTS_PER_POLL: usize = 1024;
 
 const _: () = assert!(MAX_INJECT + transport::MAX_HEAD <= MAX_FRAME);
 
@@ -62,6 +66,7 @@ impl<T: Transport> Context<T> {
         let Some(peer) = self.core.known_peer(to) else { return false };
         let envelope = Envelope::new(flags, tag, data);
         !self.core.is_short()
+            && self.core.receipts.used() < self.core.receipt_mark
             && self.core.links[peer].is_clear(flags)
             && match self.goes_whole(peer, body.len(), flags) {
                 true => self.send_whole(peer, envelope, body.bytes(), flags, context).is_ok(),
@@ -80,6 +85,7 @@ impl<T: Transport> Context<T> {
         context: usize,
     ) -> Result<(), Error> {
         self.require_room()?;
+        self.collect_receipts();
         let peer = self.route(to)?;
         if self.core.links[peer].is_clear(flags) && self.goes_whole(peer, total_len(buffers), flags)
         {
@@ -101,8 +107,26 @@ impl<T: Transport> Context<T> {
         })
     }
 
+    /// Keeps the receipts down to those whose frames the transport still holds.
+    #[inline(always)]
+    pub(crate) fn collect_receipts(&mut self) {
+        if self.core.receipts.used() >= self.core.receipt_mark {
+            self.poll_transport();
+            self.core.receipt_mark = self.core.receipts.used() + RECEIPTS_PER_POLL;
+        }
+    }
+
+    /// Counts an inject to a peer that has closed. Nobody could receive it, and nothing waits for it.
+    pub fn drop_inject(&mut self, flags: Flags) {
+        self.core.stats.injects_dropped += 1;
+        self.core.reporter.transmitted(0, flags);
+    }
+
     #[inline(always)]
     pub(crate) fn goes_whole(&self, peer: Peer, len: usize, flags: Flags) -> bool {
+        if flags.contains(Flags::MATCH_COMPLETE) {
+            return false;
+        }
         len <= SHORT
             || match flags.contains(Flags::INJECT) {
                 true => len <= MAX_INJECT,
@@ -134,6 +158,7 @@ impl<T: Transport> Context<T> {
         self.core.stats.sent[sent.path as usize] += 1;
         if sent.pending {
             self.core.receipts.insert(Receipt { peer, context, flags });
+            self.core.links[peer].passive += 1;
             wake(&mut self.core.sleeper);
         } else if heard {
             self.core.reporter.transmitted(context, flags);

@@ -66,7 +66,7 @@ impl Core {
         let len = memory.len();
         if body.len() < len {
             let ahead = if access.window.is_some() { body.len() } else { len };
-            let offer = Offer { id: access.id, len, ahead, window: access.window };
+            let offer = Offer { id: access.id, len, ahead, window: access.window, confirm: true };
             return self.begin_incoming(from, Role::Write(memory, access.data), offer, len, body);
         }
         let placed = memory.place(0, body);
@@ -80,7 +80,8 @@ impl Core {
         let (id, mut bytes) = (access.id, Captured::new());
         let captured = match self.admit(access, Flags::REMOTE_READ) {
             Ok(memory) if memory.len() > bytes.inline_size() => {
-                let offer = Offer { id, len: memory.len(), ahead: 0, window: access.window };
+                let offer =
+                    Offer { id, len: memory.len(), ahead: 0, window: access.window, confirm: true };
                 return self.begin_incoming(from, Role::Read(memory), offer, offer.len, &[]);
             }
             // Taken now, so that a write behind this read cannot change it.

@@ -5,7 +5,7 @@
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashSet;
-use transport::{Fault, Peer, Transport};
+use transport::{Fault, Identity, Peer, Transport};
 
 use crate::context::Core;
 use crate::flags::Space;
@@ -19,6 +19,8 @@ const STALL: Duration = Duration::from_micros(200);
 const CATCH_UP: Duration = Duration::from_millis(1);
 const TICK: Duration = Duration::from_millis(100);
 const WATCH: Duration = Duration::from_millis(500);
+/// A watch visits every operation. With very many, it runs less often and takes one part in this.
+const WATCH_SHARE: u32 = 100;
 
 pub(crate) struct Upkeep {
     polls_left: u32,
@@ -27,7 +29,7 @@ pub(crate) struct Upkeep {
     last_poll_behind: Instant,
     last_stall_check: Instant,
     last_tick: Instant,
-    last_watch: Instant,
+    next_watch: Instant,
     /// What we were waiting for at the last watch. Only a wait that spans two is looked into, so
     /// that busy peers get no probes.
     waited_for: FxHashSet<Awaited>,
@@ -52,7 +54,7 @@ impl Upkeep {
             last_poll_behind: now,
             last_stall_check: now,
             last_tick: now,
-            last_watch: now,
+            next_watch: now + WATCH,
             waited_for: FxHashSet::default(),
         }
     }
@@ -97,8 +99,10 @@ impl<T: Transport> Context<T> {
         if elapsed(&mut self.upkeep.last_tick, TICK, now) {
             self.transport.tick(now);
             self.core.lift_throttles();
-            if elapsed(&mut self.upkeep.last_watch, WATCH, now) {
+            if now >= self.upkeep.next_watch {
                 self.watch_awaited(busy);
+                self.upkeep.next_watch =
+                    now + WATCH.max(now.elapsed() * WATCH_SHARE).min(20 * WATCH);
             }
         }
         self.core.links.any_ready() && self.pump()
@@ -151,8 +155,16 @@ impl<T: Transport> Context<T> {
     }
 
     fn watch_source(&mut self, endpoint: u64, index: u64, busy: bool) {
-        let Ok(address) = self.core.av.address(index) else { return };
-        if address.identity().endpoint != endpoint {
+        let (Ok(address), true) =
+            (self.core.av.address(index), self.endpoint_of(index) == Ok(endpoint))
+        else {
+            return;
+        };
+        // The peer may have sent its message and gone since the last poll.
+        if self.core.routes.cause_of_loss(address.identity()).is_none()
+            && self.transport.connect(&address).is_err()
+            && self.poll_transport()
+        {
             return;
         }
         match self.connect(&address) {
@@ -177,7 +189,33 @@ impl Core {
 
     #[cold]
     pub fn on_lost(&mut self, peer: Peer, cause: Fault) {
-        let error = Error::Peer(cause);
+        if self.links.get(peer).is_some_and(|link| link.open + link.held + link.passive != 0) {
+            self.fail_transfers(peer, cause.into());
+        }
+        let Some(link) = self.links.retire(peer).filter(|link| link.who.endpoint != 0) else {
+            return;
+        };
+        if cause != Fault::Closed {
+            self.stats.peers_lost += 1;
+            self.log_loss(link.who, cause);
+        }
+        self.routes.depart(link.who, cause);
+        self.av.retire(link.who.endpoint);
+        self.fail_receives_from(link.who.endpoint, cause);
+    }
+
+    fn log_loss(&self, who: Identity, cause: Fault) {
+        let ours = self.address.describe();
+        match self.av.index_of(who.endpoint).and_then(|index| self.av.address(index).ok()) {
+            Some(theirs) => {
+                let why = self.address.explain(&theirs, cause);
+                log::error!("{ours} lost {}: {why}", theirs.describe());
+            }
+            None => log::error!("{ours} lost {who}, which is not in its address vector: {cause}"),
+        }
+    }
+
+    fn fail_transfers(&mut self, peer: Peer, error: Error) {
         for id in self.receipts.select(|receipt| receipt.peer == peer) {
             if let Some(receipt) = self.receipts.remove(id) {
                 self.reporter.finished(receipt.context, receipt.flags, Err(error));
@@ -190,18 +228,15 @@ impl Core {
             let whole = self.incoming.get(id).is_some_and(|incoming| incoming.is_whole());
             self.finish_incoming(id, if whole { Ok(()) } else { Err(error) });
         }
-        let Some(link) = self.links.retire(peer).filter(|link| link.who.endpoint != 0) else {
-            return;
-        };
-        self.stats.peers_lost += u64::from(cause != Fault::Closed);
-        self.routes.depart(link.who, cause);
-        self.fail_receives_from(link.who.endpoint, cause);
     }
 
     /// An orderly close fails only collectives' receives: MPI lets a program post one and then cancel it.
     fn fail_receives_from(&mut self, endpoint: u64, cause: Fault) {
         let first = if cause == Fault::Closed { Space::Collective } else { Space::Untagged };
-        let withdrawn = self.receives.lock().withdraw_from(endpoint, first);
-        withdrawn.into_iter().for_each(|receive| self.fail_receive(receive, cause.into()));
+        loop {
+            let withdrawn = self.receives.lock().withdraw_from(endpoint, first);
+            let Some((_, receive)) = withdrawn else { return };
+            self.fail_receive(receive, cause.into());
+        }
     }
 }

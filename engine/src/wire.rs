@@ -39,6 +39,7 @@ const COUNT: u8 = 0b111;
 const HAS_DATA: u8 = 1 << 3;
 const HAS_WINDOW: u8 = 1 << 4;
 const FETCHES: u8 = 1 << 5;
+const CONFIRM: u8 = 1 << 6;
 
 /// What a message's receive will report.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,6 +57,8 @@ pub(crate) struct Offer {
     /// How much comes unasked: in this frame and in the `More` frames behind it.
     pub ahead: usize,
     pub window: Option<Window>,
+    /// The sender waits for `Done`, however the data moves.
+    pub confirm: bool,
 }
 
 /// A request to touch the receiver's regions.
@@ -191,8 +194,12 @@ impl Frame {
             Self::Whole(envelope) => {
                 head.begin(WHOLE, envelope.flags(), 0).and([envelope.tag]).and(envelope.data)
             }
-            Self::Start(envelope, Offer { id, len, ahead, window }) => head
-                .begin(START, envelope.flags() | flag(window.is_some(), HAS_WINDOW), id)
+            Self::Start(envelope, Offer { id, len, ahead, window, confirm }) => head
+                .begin(
+                    START,
+                    envelope.flags() | flag(confirm, CONFIRM) | flag(window.is_some(), HAS_WINDOW),
+                    id,
+                )
                 .and([envelope.tag])
                 .and(envelope.data)
                 .and([len as u64, ahead as u64])
@@ -289,7 +296,13 @@ impl Frame {
             WHOLE => Self::Whole(words.envelope(flags)?),
             START => {
                 let (envelope, len, ahead) = (words.envelope(flags)?, words.len()?, words.len()?);
-                let offer = Offer { id, len, ahead, window: words.window(flags)? };
+                let offer = Offer {
+                    id,
+                    len,
+                    ahead,
+                    window: words.window(flags)?,
+                    confirm: flags & CONFIRM != 0,
+                };
                 let sound = words.0.len() <= ahead && ahead <= len.min(MAX_AHEAD);
                 sound.then_some(Self::Start(envelope, offer))?
             }

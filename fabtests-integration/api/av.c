@@ -184,3 +184,48 @@ HOST_CASE(a_million_addresses_cost_under_96_bytes_each_and_no_mapping)
     transfer(c, meet(c, a->name), a, MILLION + 2, 8, 2);
     COMPARE(count_lines("/proc/self/maps") - mappings, <, 50);
 }
+
+static fi_addr_t source_of_a_message(struct node *sender, fi_addr_t to, struct node *receiver)
+{
+    struct op *arrival = receive(receiver, ANY, NULL, 0, 1);
+    say(sender, to, 0, 1);
+    return DONE(arrival).src_addr;
+}
+
+CASE(an_id_given_at_insertion_names_the_source_until_the_address_is_removed)
+{
+    a = OPEN(), b = OPEN(), c = OPEN();
+    fi_addr_t from_b = meet(b, a->name), from_c = meet(c, a->name), addresses[] = {0x1234, 1ul << 60};
+    char names[2][NAME_SIZE];
+    memcpy(names[0], b->name, NAME_SIZE), memcpy(names[1], c->name, NAME_SIZE);
+    EQ(fi_av_insert(a->av, names, 2, NULL, FI_AV_USER_ID, NULL), -FI_EINVAL);
+    EQ(fi_av_insert(a->av, names, 2, addresses, FI_AV_USER_ID, NULL), 2);
+    EQ(source_of_a_message(b, from_b, a), 0x1234);
+    EQ(source_of_a_message(c, from_c, a), 1ul << 60);
+    /* Calls still take the addresses that the insertion returned. */
+    transfer(c, from_c, a, addresses[1], LARGE, 2);
+    transfer(a, addresses[0], b, from_b, 8, 3);
+    EQ(fi_av_set_user_id(a->av, addresses[0], 7, 0), -FI_EINVAL);
+    OK(fi_av_remove(a->av, &addresses[0], 1, 0));
+    EQ(meet(a, b->name), addresses[0]);
+    EQ(source_of_a_message(b, from_b, a), addresses[0]);
+}
+
+CASE(a_vector_opened_for_ids_names_no_source_until_it_is_given_one)
+{
+    a = OPEN(.more_caps = FI_AV_USER_ID, .av_flags = FI_AV_USER_ID), b = OPEN();
+    CHECK(a->info->caps & a->info->domain_attr->caps & FI_AV_USER_ID);
+    fi_addr_t to = meet(b, a->name), from = 5;
+    EQ(fi_av_insert(a->av, b->name, 1, &from, FI_AV_USER_ID, NULL), -FI_EINVAL);
+    from = meet(a, b->name);
+    EQ(source_of_a_message(b, to, a), FI_ADDR_NOTAVAIL);
+    for (fi_addr_t id = 40; id < 42; id++) {
+        OK(fi_av_set_user_id(a->av, from, id, 0));
+        EQ(source_of_a_message(b, to, a), id);
+    }
+    struct region r = expose(a, blank(8), 8, FI_REMOTE_WRITE);
+    DONE(START(fi_writedata(b->ep, "a letter", 8, NULL, 9, to, r.address, r.key, op)));
+    EQ(next_stray(a).src_addr, 41);
+    OK(fi_close(&r.mr->fid));
+    EQ(fi_av_set_user_id(a->av, from + 1, 1, 0), -FI_EINVAL);
+}

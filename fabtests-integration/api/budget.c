@@ -1,4 +1,4 @@
-/* Small tagged messages between two endpoints of one thread: budget send|receive BYTES
+/* Small tagged messages between two endpoints of one thread: budget send|receive BYTES [slept]
  *
  * After a warm-up, one side of each message runs with callgrind collecting, and both sides run
  * between two calls of getppid, which mark the stretch in a trace of system calls. The program
@@ -55,8 +55,8 @@ static inline void transfer(bool count_send, bool count_receive, size_t size)
 
 int main(int argc, char **argv)
 {
-    size_t size = argc == 3 ? atol(argv[2]) : 0;
-    REQUIRE(size && size % 8 == 0 && size <= 8 * MOST_WORDS, "usage: %s send|receive BYTES", argv[0]);
+    size_t size = argc >= 3 ? atol(argv[2]) : 0;
+    REQUIRE(size && size % 8 == 0 && size <= 8 * MOST_WORDS, "usage: %s send|receive BYTES [slept]", argv[0]);
     bool count_send = !strcmp(argv[1], "send");
     struct domain domain = open_domain(FI_THREAD_DOMAIN, 0);
 
@@ -68,6 +68,15 @@ int main(int argc, char **argv)
 
     to_receiver = insert(sender, receiver->name);
     to_sender = insert(receiver, sender->name);
+    if (argc == 4) {
+        /* One blocking wait, and then long enough for the receiver to count as polling again. */
+        REQUIRE(fi_cq_sread(receiver->cq, &(struct fi_cq_tagged_entry){0}, 1, NULL, 20) == -FI_EAGAIN, "no wait");
+        for (int i = 0; i < 4 * 300; i++) {
+            deliver(sender, to_receiver, receiver);
+            if (i % 300 == 0)
+                usleep(110 * 1000);
+        }
+    }
     for (int i = 0; i < MESSAGES; i++)
         deliver(sender, to_receiver, receiver);
     transfer(false, false, size);

@@ -376,9 +376,51 @@ CASE(delivery_complete_needs_no_further_poll_by_the_receiver)
     }
 }
 
+CASE(match_complete_waits_for_a_receive_at_every_size)
+{
+    PAIR(.op_flags = FI_MATCH_COMPLETE);
+    EACH_SIZE(size) {
+        struct op *departure = send_to(a, B, patterned(size, size), size, size);
+        EQ(await_arrival(b, size).len, size);
+        progress_for(scaled(2, 30) / 1000.0);
+        EQ(departure->state, PENDING);
+        hear(b, A, size, size);
+        DONE(departure);
+        transfer(a, B, b, A, size, size);
+    }
+}
+
+CASE(match_complete_holds_for_injected_claimed_truncated_and_discarded_messages)
+{
+    PAIR();
+    char *out = patterned(4096, 1), *in = blank(4096);
+    struct op *departure = send_with(a, B, out, 4096, 1, FI_MATCH_COMPLETE | FI_INJECT), *claim = new_op();
+    memset(out, 0, 4096);
+    await_arrival(b, 1);
+    receive_with(b, claim, NULL, 0, 1, FI_PEEK | FI_CLAIM);
+    AWAIT(claim->state == ENDED);
+    SETTLE();
+    EQ(departure->state, PENDING);
+    DONE(receive_with(b, claim, in, 4096, 1, FI_CLAIM));
+    VERIFY(in, 4096, 1);
+    DONE(departure);
+
+    departure = send_with(a, B, out, 4096, 2, FI_MATCH_COMPLETE);
+    FAILS(receive(b, A, in, 10, 2), FI_ETRUNC);
+    DONE(departure);
+    departure = send_with(a, B, out, 8, 3, FI_MATCH_COMPLETE);
+    await_arrival(b, 3);
+    DONE(receive_with(b, new_op(), NULL, 0, 3, FI_PEEK | FI_DISCARD));
+    DONE(departure);
+
+    departure = send_with(a, B, out, 8, 4, FI_MATCH_COMPLETE);
+    await_arrival(b, 4);
+    close_node(b);
+    EQ(OUTCOME(departure).err, FI_ECONNRESET);
+}
+
 CASE(a_completion_level_that_cannot_be_met_is_refused)
 {
     PAIR();
-    FAILS(send_with(a, B, "x", 1, 1, FI_MATCH_COMPLETE), FI_EBADFLAGS);
     FAILS(send_with(a, B, "x", 1, 1, FI_COMMIT_COMPLETE), FI_EBADFLAGS);
 }

@@ -129,15 +129,30 @@ HOST_CASE(ranks_with_their_own_user_namespace_and_host_name_share_memory)
     run_ranks(3, in_a_container);
 }
 
+/* Returns what was logged, which has to name the two processes and the cause. */
+static const char *check_no_path(struct node *me, int to, const char *cause)
+{
+    board->values[rank] = getpid();
+    barrier();
+    start_capture();
+    FAILS(send_to(me, to, "x", 1, 1), FI_EHOSTUNREACH);
+    const char *said = end_capture();
+    MENTIONS(said, "rsmlx error");
+    MENTIONS(said, cause);
+    for (int i = 0; i < 2; i++) {
+        char process[32];
+        snprintf(process, sizeof process, "process %llu on ", board->values[i ? to : rank]);
+        MENTIONS(said, process);
+    }
+    return said;
+}
+
 static void without_shared_ipc(void)
 {
     SET("TRANSPORTS", "shm");
     enter_namespaces(CLONE_NEWIPC); /* so both segments have the same number */
     struct node *me = JOIN();
-    start_capture();
-    FAILS(send_to(me, !rank, "x", 1, 1), FI_EHOSTUNREACH);
-    const char *said = end_capture();
-    MENTIONS(said, "rsmlx error");
+    check_no_path(me, !rank, "in another IPC namespace");
     barrier();
     FAILS(receive_with(me, new_op(), NULL, 0, 1, FI_PEEK), FI_ENOMSG);
 }
@@ -145,6 +160,22 @@ static void without_shared_ipc(void)
 HOST_CASE(ranks_with_no_path_between_them_are_told_so)
 {
     run_ranks(2, without_shared_ipc);
+}
+
+static void on_a_host_of_its_own(void)
+{
+    static const char *names[] = {"compute-rack12-node0001", "compute-rack13-node0002"};
+    SET("TRANSPORTS", "shm");
+    enter_namespaces(CLONE_NEWIPC | CLONE_NEWUTS);
+    OK(sethostname(names[rank], strlen(names[rank])));
+    const char *said = check_no_path(JOIN(), !rank, "no adapter");
+    MENTIONS(said, names[0]);
+    MENTIONS(said, names[1]);
+}
+
+HOST_CASE(hosts_with_no_adapter_are_both_named)
+{
+    run_ranks(2, on_a_host_of_its_own);
 }
 
 static void fill_dev_shm(void)
@@ -191,7 +222,7 @@ static void as_different_users(void)
     if (rank < 2) become_user(SOMEBODY + rank);
     struct node *me = JOIN();
     /* Root could attach anything, and must still not take another user's memory for a peer's. */
-    FAILS(send_to(me, (rank + 1) % ranks, "x", 1, 1), FI_EHOSTUNREACH);
+    check_no_path(me, (rank + 1) % ranks, "another user");
     int others = 0;
     struct shmid_ds segment;
     for (int i = shmctl(0, SHM_INFO, &segment); rank < 2 && i >= 0; i--) {
@@ -207,6 +238,31 @@ static void as_different_users(void)
 HOST_CASE(another_user_cannot_attach_a_segment)
 {
     run_ranks(3, as_different_users);
+}
+
+/* Ranks 0 and 1 have talked before, and rank 2 is new to both. */
+static void changing_user_midway(void)
+{
+    SET("TRANSPORTS", "shm");
+    struct node *me = JOIN();
+    if (rank < 2) say(me, !rank, 8, 1), hear(me, !rank, 8, 1);
+    barrier();
+    become_user(SOMEBODY);
+    if (rank < 2) {
+        char *in = blank(LARGE);
+        struct op *arrival = receive(me, !rank, in, LARGE, 2);
+        progress_for(2); /* long enough to ask whether the peer lives */
+        say(me, !rank, LARGE, 2);
+        DONE(arrival);
+        VERIFY(in, LARGE, 2);
+    }
+    check_no_path(me, rank < 2 ? 2 : 0, "changed its user");
+    barrier();
+}
+
+HOST_CASE(after_setuid_attached_peers_go_on_and_new_ones_are_refused_by_that_name)
+{
+    run_ranks(3, changing_user_midway);
 }
 
 static void with_settings_of_its_own(void)

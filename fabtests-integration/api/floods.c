@@ -101,3 +101,46 @@ CASE(peers_that_come_and_go_leave_nothing_behind)
     COMPARE(status_field("RssAnon") - memory, <, 1024);
     EQ(DESCRIPTORS(), descriptors);
 }
+
+/* Neither kind has a completion entry, so nothing makes its sender poll. */
+HOST_CASE(a_sender_that_polls_only_when_it_is_refused_keeps_its_memory_flat)
+{
+    a = OPEN(.manual = true, .selective = true, .counters = true), b = OPEN();
+    fi_addr_t to = meet(a, b->name);
+    static volatile uint64_t word;
+    struct region r = expose(b, (void *)&word, 8, READ_WRITE);
+    long before = status_field("RssAnon");
+    for (uint64_t value = 1; value <= 200 * 1000; value++) {
+        UNTIL(fi_inject_write(a->ep, &value, 8, to, r.address, r.key) == 0, (poll_node(a), progress()));
+        AWAIT(word == value);
+    }
+    for (uint64_t value = 1, one = 1; value <= 200 * 1000; value++) {
+        UNTIL(fi_inject_atomic(a->ep, &one, 1, to, r.address, r.key, FI_UINT64, FI_SUM) == 0,
+              (poll_node(a), progress()));
+        AWAIT(word == 200 * 1000 + value);
+    }
+    COMPARE(status_field("RssAnon") - before, <, 2048);
+    struct fi_msg_tagged empty = {.addr = to};
+    for (int i = 0; i < 200 * 1000; i++) {
+        struct op *arrival = receive(b, ANY, NULL, 0, 0);
+        UNTIL(fi_tsendmsg(a->ep, &empty, FI_DELIVERY_COMPLETE) == 0, (poll_node(a), progress()));
+        DONE(arrival);
+    }
+    COMPARE(status_field("RssAnon") - before, <, 2048);
+    AWAIT(fi_cntr_read(a->counters[WRITES]) == 400 * 1000 && fi_cntr_read(a->counters[SENDS]) == 200 * 1000);
+    OK(fi_close(&r.mr->fid));
+}
+
+CASE(more_reads_than_may_be_in_flight_wait_their_turn_and_all_complete)
+{
+    enum { MANY = 3000 };
+    static struct op *reads[MANY];
+    PAIR();
+    char *data = patterned(MANY, 1), *got = blank(MANY);
+    struct region r = expose(b, data, MANY, FI_REMOTE_READ);
+    for (int i = 0; i < MANY; i++)
+        reads[i] = START(fi_read(a->ep, got + i, 1, NULL, B, r.address + i, r.key, op));
+    for (int i = 0; i < MANY; i++) DONE(reads[i]);
+    VERIFY(got, MANY, 1);
+    OK(fi_close(&r.mr->fid));
+}

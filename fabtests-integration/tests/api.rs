@@ -29,6 +29,8 @@ cases! {
         damaged_addresses_are_refused_or_fail_or_reach_their_owner,
         a_message_may_arrive_before_its_sender_is_inserted,
         a_million_addresses_cost_under_96_bytes_each_and_no_mapping,
+        an_id_given_at_insertion_names_the_source_until_the_address_is_removed,
+        a_vector_opened_for_ids_names_no_source_until_it_is_given_one,
     }
     completions {
         each_format_fills_its_own_fields_and_no_more,
@@ -47,6 +49,8 @@ cases! {
         transmit_complete_does_not_wait_for_the_receiver_to_poll,
         delivery_complete_means_that_the_data_is_in_the_posted_buffer,
         delivery_complete_needs_no_further_poll_by_the_receiver,
+        match_complete_waits_for_a_receive_at_every_size,
+        match_complete_holds_for_injected_claimed_truncated_and_discarded_messages,
         a_completion_level_that_cannot_be_met_is_refused,
     }
     messages {

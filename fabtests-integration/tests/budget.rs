@@ -2,6 +2,7 @@
 //! calls are counted, not timed, so the machine's load cannot change the result.
 
 use std::fs;
+use std::path::PathBuf;
 
 use fabtests_integration::{Job, Outcome, scratch};
 
@@ -36,16 +37,21 @@ fn run(job: Job) -> Outcome {
     outcome
 }
 
-fn assert_within_budget(side: &str, bytes: &str, budget: u64) {
-    let file = scratch(&format!("budget-{side}-{bytes}")).join("callgrind.out");
+/// The mean instructions for a message, and the profile that says where they go.
+fn instructions(arguments: &[&str]) -> (u64, PathBuf) {
+    let file = scratch(&format!("budget-{}", arguments.join("-"))).join("callgrind.out");
     let output = format!("--callgrind-out-file={}", file.display());
     let callgrind = ["valgrind", "--tool=callgrind", "--collect-atstart=no", &output];
-    let outcome = run(Job::api("budget").arg(side).arg(bytes).under(callgrind));
+    let outcome = run(Job::api("budget").args(arguments).under(callgrind));
 
     let profile = fs::read_to_string(&file).expect("callgrind wrote a profile");
     let total = profile.lines().find_map(|line| line.strip_prefix("totals: ")?.parse::<u64>().ok());
     let total = total.filter(|&total| total > 0).expect("callgrind counted something");
-    let mean = total.div_ceil(reported(&outcome, "messages"));
+    (total.div_ceil(reported(&outcome, "messages")), file)
+}
+
+fn assert_within_budget(side: &str, bytes: &str, budget: u64) {
+    let (mean, file) = instructions(&[side, bytes]);
     println!("a {side} of {bytes} B takes {mean} instructions");
     assert!(
         mean <= budget,
@@ -63,6 +69,13 @@ fn a_small_send_stays_within_its_instruction_budget() {
 #[test]
 fn a_small_receive_stays_within_its_instruction_budget() {
     BUDGETS.iter().for_each(|budget| assert_within_budget("receive", budget.bytes, budget.receive));
+}
+
+#[test]
+fn a_send_costs_no_more_because_its_receiver_once_slept() {
+    let (plain, after_a_sleep) =
+        (instructions(&["send", "8"]), instructions(&["send", "8", "slept"]));
+    assert!(after_a_sleep.0 <= plain.0 + 1, "{after_a_sleep:?} against {plain:?}");
 }
 
 #[test]

@@ -14,9 +14,11 @@ cases! {
         ranks_that_are_all_process_one_get_each_others_bytes,
         ranks_with_their_own_user_namespace_and_host_name_share_memory,
         ranks_with_no_path_between_them_are_told_so,
+        hosts_with_no_adapter_are_both_named,
         a_tiny_or_full_dev_shm_changes_nothing,
         an_ordinary_user_needs_no_privilege,
         another_user_cannot_attach_a_segment,
+        after_setuid_attached_peers_go_on_and_new_ones_are_refused_by_that_name,
         ranks_with_different_settings_understand_each_other,
         two_hundred_jobs_start_raggedly_without_a_hang,
     }
@@ -57,6 +59,29 @@ cases! {
         a_flood_past_the_unexpected_limit_waits_at_the_sender_without_deadlock,
         many_ranks_can_rush_one_that_sleeps,
         peers_that_come_and_go_leave_nothing_behind,
+        a_sender_that_polls_only_when_it_is_refused_keeps_its_memory_flat,
+        more_reads_than_may_be_in_flight_wait_their_turn_and_all_complete,
+    }
+    departures {
+        a_directed_receive_gets_the_message_of_a_peer_that_sent_it_and_closed,
+        peers_that_only_received_are_let_go_even_by_a_sender_that_never_polls,
+        removing_the_address_of_a_peer_that_has_closed_lets_it_go_at_once,
+        an_inject_to_a_peer_that_has_closed_is_dropped_and_counted,
+        so_is_one_to_a_peer_that_closed_before_first_contact,
+        a_close_waits_for_a_long_send_to_be_received,
+        ranks_that_all_close_with_unreceived_sends_do_not_wait_for_each_other,
+        a_close_gives_up_on_a_send_that_nobody_receives,
+    }
+    services {
+        a_server_that_restarts_on_its_port_is_reached_by_the_second_try,
+        a_server_that_starts_late_costs_one_line_of_log_and_is_then_reached,
+        any_error_that_is_retried_in_a_loop_is_logged_once,
+    }
+    tables {
+        an_address_is_inserted_used_and_removed_beside_a_million,
+        an_address_that_is_there_a_million_times_is_removed_one_by_one,
+        receives_are_cancelled_from_anywhere_among_a_million,
+        peers_come_and_go_beside_a_million_sends_that_wait,
     }
     exhaustion {
         shared_memory_needs_no_free_descriptor,
@@ -148,4 +173,24 @@ fn valgrind_finds_no_error_or_leak_under_fabtests() {
         outcome.assert_passed().assert_counted("shm_sent");
         assert_eq!(outcome.stderr.matches("ERROR SUMMARY: 0 errors").count(), 2, "{outcome}");
     }
+}
+
+#[test]
+fn mpich_may_send_a_short_message_to_a_rank_that_has_finalized() {
+    let outcome = Job::mpi(Mpi::Mpich, 2, "leaving").args(["--case", "stray"]).run();
+    outcome.assert_passed().assert_printed("PASS leaving");
+    assert!(outcome.stats().sum("injects_dropped") > Some(0), "{outcome}");
+}
+
+#[test]
+fn mpich_may_finalize_with_a_long_send_whose_request_was_freed() {
+    let outcome = Job::mpi(Mpi::Mpich, 2, "leaving").args(["--case", "freed"]).run();
+    outcome.assert_passed().assert_printed("PASS leaving").assert_counted("shm_sent");
+}
+
+#[test]
+fn mpich_pipelines_long_messages_with_match_complete() {
+    let job = Job::mpi(Mpi::Mpich, 2, "p2p").env("MPIR_CVAR_CH4_OFI_EAGER_THRESHOLD", "16384");
+    let outcome = job.env("MPIR_CVAR_CH4_OFI_RNDV_PROTOCOL", "pipeline").run();
+    outcome.assert_passed().assert_printed("PASS p2p").assert_counted("shm_sent");
 }

@@ -1,18 +1,16 @@
 //! Address vectors. An insertion only stores the name; map and table are the same dense table.
 
+mod lookups;
 mod services;
 mod shared;
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use engine::{Error, Name};
+use engine::Name;
 use libfabric_sys::*;
-use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
 
+use self::lookups::Failing;
 use self::shared::Shared;
 use crate::collective::set::{self, Sets};
 use crate::domain::Domain;
@@ -22,16 +20,12 @@ use crate::handle::{
 };
 use crate::{errno, naming, ops, shared_object};
 
-/// How long a named service may refuse look-ups, in case its server is only starting.
-const LOOKUP_PATIENCE: Duration = Duration::from_secs(10);
-
 pub struct AddressVector {
     pub domain: Arc<Domain>,
     pub table: Arc<engine::AddressVector>,
     pub sets: Sets,
     read_only: bool,
-    /// When each look-up that is failing first failed.
-    failing: Mutex<FxHashMap<SocketAddr, Instant>>,
+    failing: Failing,
 }
 
 static FID_OPS: fi_ops = ops!(fi_ops { close: close::<Arc<AddressVector>> } stubs { bind, control, ops_open, tostr, ops_set });
@@ -45,7 +39,8 @@ static OPS: fi_ops_av = ops!(fi_ops_av {
     lookup: lookup,
     straddr: straddr,
     av_set: set::open,
-} stubs { insert_auth_key, lookup_auth_key, set_user_id });
+    set_user_id: set_user_id,
+} stubs { insert_auth_key, lookup_auth_key });
 
 pub unsafe extern "C" fn open(
     domain: *mut fid_domain,
@@ -57,13 +52,13 @@ pub unsafe extern "C" fn open(
     entry(|| unsafe {
         let domain = Arc::<Domain>::of(domain);
         let attr = attr.as_mut().ok_or(-FI_EINVAL)?;
-        require(attr.flags & !(FI_SYMMETRIC | FI_READ) == 0, FI_EBADFLAGS)?;
+        require(attr.flags & !(FI_SYMMETRIC | FI_READ | FI_AV_USER_ID) == 0, FI_EBADFLAGS)?;
         require((0..=16).contains(&attr.rx_ctx_bits) && attr.type_ <= FI_AV_TABLE, FI_EINVAL)?;
         if attr.type_ == FI_AV_UNSPEC {
             attr.type_ = FI_AV_MAP;
         }
         let (read_only, context_bits) = (attr.flags & FI_READ != 0, attr.rx_ctx_bits as u32);
-        let names = if attr.name.is_null() {
+        let mut names = if attr.name.is_null() {
             require(!read_only, FI_EINVAL)?;
             engine::AddressVector::new(domain.threading, context_bits)
         } else {
@@ -73,12 +68,13 @@ pub unsafe extern "C" fn open(
             }
             engine::AddressVector::shared(domain.threading, context_bits, Box::new(shared))
         };
+        names.needs_user_ids = attr.flags & FI_AV_USER_ID != 0;
         let av = AddressVector {
             domain: domain.clone(),
             table: Arc::new(names),
             sets: Sets::default(),
             read_only,
-            failing: Mutex::default(),
+            failing: Failing::default(),
         };
         Arc::new(av).publish(fid_av { ops: table(&OPS), ..Default::default() }, context, out)
     })
@@ -89,6 +85,7 @@ impl AddressVector {
     ///
     /// # Safety
     /// Unless null, `indices` has room for every name, and with `FI_SYNC_ERR` so has `statuses`.
+    /// With `FI_AV_USER_ID`, `indices` comes filled.
     unsafe fn insert_all(
         &self,
         names: impl Iterator<Item = Result<Name>>,
@@ -97,11 +94,16 @@ impl AddressVector {
         statuses: *mut c_void,
     ) -> Result<c_int> {
         require(!self.read_only, FI_EACCES)?;
-        require(flags & !(FI_MORE | FI_SYNC_ERR) == 0, FI_EBADFLAGS)?;
+        require(flags & !(FI_MORE | FI_SYNC_ERR | FI_AV_USER_ID) == 0, FI_EBADFLAGS)?;
         require(flags & FI_SYNC_ERR == 0 || !statuses.is_null(), FI_EINVAL)?;
+        // fi_av(3) allows one way of giving ids or the other.
+        let has_ids = flags & FI_AV_USER_ID != 0;
+        require(!has_ids || !indices.is_null() && !self.table.needs_user_ids, FI_EINVAL)?;
         let mut inserted: c_int = 0;
         for (position, name) in names.enumerate() {
-            let index = name.and_then(|name| self.table.insert(name).map_err(errno::code));
+            // SAFETY: the caller's promise.
+            let id = has_ids.then(|| unsafe { indices.add(position).read_unaligned() });
+            let index = name.and_then(|name| self.insert_one(name, id).map_err(errno::code));
             inserted = inserted.saturating_add(index.is_ok().into());
             // SAFETY: the caller's promise.
             unsafe {
@@ -116,30 +118,20 @@ impl AddressVector {
         Ok(inserted)
     }
 
-    /// Asks the service that `destination` names for its address. It may block for a round trip, so
-    /// no lock may be held.
-    pub fn resolve(&self, destination: u64) -> std::result::Result<(), Error> {
-        let Name::Socket(socket) = self.table.name(destination)? else { return Ok(()) };
-        if self.table.address(destination).is_ok() {
-            return Ok(());
-        }
-        let error = match naming::lookup(socket) {
-            Ok(address) => {
-                self.failing.lock().remove(&socket);
-                self.table.link(socket, address);
-                return Ok(());
+    fn insert_one(&self, name: Name, id: Option<u64>) -> std::result::Result<u64, engine::Error> {
+        let index = self.table.insert(name)?;
+        let named = id.map_or(Ok(()), |id| self.table.set_user_id(index, id));
+        named.map(|()| index).inspect_err(|_| _ = self.table.remove(index))
+    }
+
+    fn remove_one(&self, index: u64) -> std::result::Result<(), engine::Error> {
+        self.forget_look_ups(index);
+        self.domain.workers.for_each(|context| {
+            if Arc::ptr_eq(context.av(), &self.table) {
+                context.release_address(index);
             }
-            Err(error) => error,
-        };
-        let since = *self.failing.lock().entry(socket).or_insert_with(Instant::now);
-        if since.elapsed() < LOOKUP_PATIENCE.min(self.domain.settings.peer_timeout) {
-            std::thread::sleep(Duration::from_millis(10));
-            return Err(Error::Again);
-        }
-        log::error!(
-            "no rsmlx endpoint answers at {socket} ({error}): check the node and service, and that the server runs"
-        );
-        Err(Error::Unresolved)
+        });
+        self.table.remove(index)
     }
 }
 
@@ -180,11 +172,26 @@ unsafe extern "C" fn remove(
     // SAFETY: the pointers are as fi_av(3) says.
     entry(|| unsafe {
         require(flags == 0, FI_EBADFLAGS)?;
-        let AddressVector { table, read_only, .. } = &**Arc::<AddressVector>::of(av);
-        require(!read_only, FI_EACCES)?;
+        let av = Arc::<AddressVector>::of(av);
+        require(!av.read_only, FI_EACCES)?;
         // One bad index does not keep the others in.
-        let results = array(indices, count)?.iter().map(|&index| table.remove(index));
+        let results = array(indices, count)?.iter().map(|&index| av.remove_one(index));
         results.fold(Ok(()), std::result::Result::and).map_err(errno::code)
+    })
+}
+
+unsafe extern "C" fn set_user_id(
+    av: *mut fid_av,
+    index: fi_addr_t,
+    id: fi_addr_t,
+    flags: u64,
+) -> c_int {
+    entry(|| {
+        // SAFETY: this is in an address vector's table.
+        let table = &unsafe { Arc::<AddressVector>::of(av) }.table;
+        require(flags == 0, FI_EBADFLAGS)?;
+        require(table.needs_user_ids, FI_EINVAL)?;
+        table.set_user_id(index, id).map_err(errno::code)
     })
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use engine::{ANY_SOURCE, Action, Buffers, Error, Flags, Request};
 use libfabric_sys::*;
-use transport::Buffer;
+use transport::{Buffer, Fault};
 
 use super::{Endpoint, Port, Role};
 use crate::errno;
@@ -26,7 +26,7 @@ same_bits! {
     MULTI_RECEIVE = FI_MULTI_RECV, DATA = FI_REMOTE_CQ_DATA, PEEK = FI_PEEK, FENCE = FI_FENCE,
     COMPLETION = FI_COMPLETION, INJECT = FI_INJECT, INJECT_COMPLETE = FI_INJECT_COMPLETE,
     TRANSMIT_COMPLETE = FI_TRANSMIT_COMPLETE, DELIVERY_COMPLETE = FI_DELIVERY_COMPLETE,
-    DISCARD = FI_DISCARD, CLAIM = FI_CLAIM,
+    MATCH_COMPLETE = FI_MATCH_COMPLETE, DISCARD = FI_DISCARD, CLAIM = FI_CLAIM,
 }
 
 /// Any operation, in a form that can be kept and tried again. Its flags may hold `FI_TRIGGER`.
@@ -274,12 +274,25 @@ impl Port {
                 context,
             ),
         };
-        match attempt() {
-            Err(Error::Unresolved) => {}
-            result => return result,
-        }
         let (Operation::Transmit(Request { to: peer, .. })
         | Operation::Receive(Wanted { source: peer, .. })) = operation;
+        let mut result = attempt();
+        if matches!(result, Err(Error::Peer(_)))
+            && self.av().is_some_and(|av| av.find_successor(*peer))
+        {
+            result = attempt();
+        }
+        match result {
+            Err(Error::Unresolved) => {}
+            // MPI lets a rank finalize while a short message that it will not receive is on its way.
+            Err(Error::Peer(Fault::Closed | Fault::Gone))
+                if operation.flags().contains(Flags::SEND | Flags::SILENT) =>
+            {
+                self.worker.context.lock().drop_inject(operation.flags());
+                return Ok(());
+            }
+            _ => return result,
+        }
         self.av().ok_or(Error::UnknownAddress)?.resolve(*peer)?;
         // A scalable endpoint's directory answers from its own thread, so this wait is a round trip.
         let start = Instant::now();

@@ -24,7 +24,8 @@ use crate::limits::IOV_LIMIT;
 
 type Vector = SmallVec<[Buffer; IOV_LIMIT]>;
 
-const LEVELS: u64 = FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
+const LEVELS: u64 =
+    FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
 const TRANSMIT_FLAGS: u64 =
     FI_COMPLETION | FI_INJECT | FI_FENCE | FI_REMOTE_CQ_DATA | FI_TRIGGER | LEVELS;
 const RECEIVE_FLAGS: u64 = FI_COMPLETION | FI_TRIGGER;
@@ -49,7 +50,7 @@ fn defaults(endpoint: &Endpoint) -> u64 {
 /// we cannot give.
 #[inline(always)]
 fn checked(flags: u64) -> Result<u64> {
-    require(flags & (FI_MATCH_COMPLETE | FI_COMMIT_COMPLETE | FI_MULTICAST) == 0, FI_EBADFLAGS)?;
+    require(flags & (FI_COMMIT_COMPLETE | FI_MULTICAST) == 0, FI_EBADFLAGS)?;
     Ok(flags & TRANSMIT_FLAGS)
 }
 

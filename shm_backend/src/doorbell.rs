@@ -15,7 +15,7 @@ use rustix::thread::futex;
 
 use crate::segment::{Header, Segment};
 
-/// The owner has never slept, and senders skip the fence that a sleeper needs.
+/// The owner has not slept lately, and senders skip the fence that a sleeper needs.
 const POLLING: u32 = 0;
 const AWAKE: u32 = 1;
 const ASLEEP: u32 = 2;
@@ -57,8 +57,13 @@ impl Header {
         let _ = futex::wake(&self.bell, futex::Flags::empty(), 1);
     }
 
-    /// Called by the owner before its last look at the rings. False the first time, when a sender
-    /// may still have skipped its fence, so that this sleep has to be short.
+    /// Spares senders their fence again, unless a thread may still be asleep.
+    pub fn resume_polling(&self) {
+        _ = self.state.compare_exchange(AWAKE, POLLING, Relaxed, Relaxed);
+    }
+
+    /// Called by the owner before its last look at the rings. False after a time of polling, when
+    /// a sender may still have skipped its fence, so that this sleep has to be short.
     pub fn fall_asleep(&self) -> bool {
         let before = self.state.swap(ASLEEP, Relaxed);
         fence(SeqCst);

@@ -47,6 +47,9 @@ use crate::segment::{CHUNK, LONG_CHUNK, Segment};
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
 const LONGEST_NAP: Duration = Duration::from_millis(20);
 
+/// More than one, so that peers that come and go are let go as fast as new ones are attached.
+const CHECKS_PER_CONNECTION: u32 = 2;
+
 pub struct Shm {
     who: Identity,
     segment: Arc<Segment>,
@@ -66,6 +69,8 @@ pub struct Shm {
     use_cma: bool,
     cookie: Cookie,
     relay: Option<Relay>,
+    /// It has prepared to sleep since the last tick.
+    has_slept: bool,
     nap: Duration,
     stats: Stats,
 }
@@ -118,6 +123,7 @@ impl Shm {
             use_cma,
             cookie,
             relay: None,
+            has_slept: false,
             nap: SHORTEST_NAP,
             stats: Stats::default(),
         })
@@ -141,16 +147,17 @@ impl Transport for Shm {
     fn connect(&mut self, address: &Address) -> Result<Peer, Fault> {
         let who = address.identity();
         if let Some(peer) = self.links.find(who) {
-            return Ok(peer);
+            return self.links[peer].barred.map_or(Ok(peer), Err);
         }
         let id = sysv::Id::try_from(u32::from_le_bytes(address.local).wrapping_sub(1));
         let id = id.map_err(|_| Fault::Unreachable)?;
         let segment = match Segment::attach(id, who) {
             Ok(segment) => Some(segment),
             // The first send tries again, for as long as the shortage may pass.
-            Err(Fault::Exhausted) if address.network == [0; 48] => None,
+            Err(Fault::Exhausted) if !address.has_network() => None,
             Err(cause) => return Err(cause),
         };
+        self.check_next(CHECKS_PER_CONNECTION);
         let peer = self.links.add(who, id);
         self.links[peer].segment = segment;
         Ok(peer)
@@ -219,6 +226,9 @@ impl Transport for Shm {
         self.return_idle_rings();
         self.inbound.free_abandoned_rings(&self.segment);
         self.sweep();
+        if !std::mem::take(&mut self.has_slept) {
+            self.segment.header().resume_polling();
+        }
     }
 
     fn watch(&mut self, peer: Peer) {
@@ -260,6 +270,7 @@ impl Transport for Shm {
     }
 
     fn arm(&mut self, waker: &Waker) -> Duration {
+        self.has_slept = true;
         if self.relay.is_none() {
             self.relay = Relay::start(self.segment.clone()).ok();
         }

@@ -8,6 +8,7 @@ use std::io;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use transport::Fault;
 use transport::fork::PerProcess;
 
 use crate::sysv::{self, Mapping};
@@ -37,6 +38,9 @@ impl Life {
 }
 
 pub fn is_alive(name: u64) -> bool {
-    let id = sysv::Id::try_from(name.wrapping_sub(1));
-    id.ok().and_then(sysv::status).is_some_and(|status| status.len == LEN)
+    sysv::Id::try_from(name.wrapping_sub(1)).is_ok_and(|id| match sysv::status(id) {
+        Ok(status) => status.len == LEN,
+        // After `setuid` we may no longer look at it, but it is there.
+        Err(cause) => cause == Fault::OtherUser,
+    })
 }

@@ -45,6 +45,8 @@ pub struct Link {
     /// The engine has been told who this is.
     pub introduced: bool,
     pub cma_failed: bool,
+    /// Why we can never send to it, although it lives.
+    pub barred: Option<Fault>,
     /// Since when attaching has failed for lack of resources.
     starved_since: Option<Instant>,
 }
@@ -73,6 +75,8 @@ impl Link {
                         return Err(Fault::Exhausted);
                     }
                 }
+                // It was on this host when we learnt of it.
+                Err(Fault::Unreachable) => return Err(Fault::Gone),
                 Err(cause) => return Err(cause),
             }
         }
@@ -119,7 +123,12 @@ impl Link {
 
     /// Asks the kernel whether the peer is still there.
     pub fn check(&mut self) -> Result<(), Fault> {
-        let Some(segment) = self.reach()? else { return Ok(()) };
+        let segment = match self.reach() {
+            Ok(Some(segment)) => segment,
+            // Its segment is there, and it may still send to us.
+            Ok(None) | Err(Fault::OtherUser) => return Ok(()),
+            Err(cause) => return Err(cause),
+        };
         // In this order, so that a peer that closes and then exits is not said to have died.
         let alive = life::is_alive(segment.header().life.load(Relaxed));
         match (segment.header().is_closed(), alive) {
@@ -178,6 +187,7 @@ impl Links {
             listed: false,
             introduced: false,
             cma_failed: false,
+            barred: None,
             starved_since: None,
         }) as u32);
         self.by_identity.insert(who, peer);
@@ -191,6 +201,10 @@ impl Links {
     #[inline(always)]
     pub fn get_mut(&mut self, peer: Peer) -> Option<&mut Link> {
         self.slots.get_mut(peer.index())
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Peer, &Link)> {
+        self.slots.iter().map(|(index, link)| (Peer(index as u32), link))
     }
 
     pub fn contains(&self, peer: Peer) -> bool {

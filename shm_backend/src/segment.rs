@@ -89,7 +89,7 @@ impl Segment {
         if let Some(segment) = known {
             return segment.header().check(who, LEN).map(|()| segment);
         }
-        let status = sysv::status(id).filter(|status| status.len >= size_of::<Header>());
+        let status = Some(sysv::status(id)?).filter(|status| status.len >= size_of::<Header>());
         let status = status.ok_or(Fault::Unreachable)?;
         let mapping = Mapping::attach(id, status.len).map_err(|error| match error.kind() {
             io::ErrorKind::OutOfMemory => Fault::Exhausted,
@@ -298,6 +298,6 @@ mod tests {
     #[test]
     fn a_segment_is_gone_with_its_last_user() {
         let id = Segment::create(Identity::fresh()).unwrap().id();
-        assert!(sysv::status(id).is_none());
+        assert!(sysv::status(id).is_err());
     }
 }

@@ -8,6 +8,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::ptr::{NonNull, null, null_mut};
 
+use transport::Fault;
 use transport::fork::Owner;
 
 pub type Id = libc::c_int;
@@ -20,13 +21,20 @@ pub struct Status {
 }
 
 /// The status of segment `id`, if it exists and belongs to our user.
-pub fn status(id: Id) -> Option<Status> {
+pub fn status(id: Id) -> Result<Status, Fault> {
     let mut status = MaybeUninit::<libc::shmid_ds>::zeroed();
     // SAFETY: `status` is writable, and all zeroes is a valid value of it.
     let (result, status) =
         unsafe { (libc::shmctl(id, libc::IPC_STAT, status.as_mut_ptr()), status.assume_init()) };
-    (result == 0 && status.shm_perm.cuid == rustix::process::geteuid().as_raw())
-        .then_some(Status { len: status.shm_segsz, creator: status.shm_cpid })
+    match result {
+        0 if status.shm_perm.cuid == rustix::process::geteuid().as_raw() => {
+            Ok(Status { len: status.shm_segsz, creator: status.shm_cpid })
+        }
+        ..0 if io::Error::last_os_error().kind() != io::ErrorKind::PermissionDenied => {
+            Err(Fault::Unreachable)
+        }
+        _ => Err(Fault::OtherUser),
+    }
 }
 
 /// The id of every segment that we may read.

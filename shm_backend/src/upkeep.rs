@@ -7,7 +7,7 @@ use crate::cells::CELLS;
 use crate::ring::Memory;
 use crate::segment::Inbox;
 
-/// Peers that nobody is waiting for are checked this many to a tick, to free their segments.
+/// Peers that nobody is waiting for are checked for death this many to a tick.
 const SWEEP: u32 = 8;
 
 impl Shm {
@@ -23,7 +23,18 @@ impl Shm {
         if let Some(peer) = self.blocked_on.take() {
             self.check(peer);
         }
-        for _ in 0..SWEEP.min(self.links.bound()) {
+        // A peer that has only received says no goodbye, and our mapping keeps its segment alive.
+        for (peer, link) in self.links.iter() {
+            if link.segment.as_ref().is_some_and(|segment| segment.header().is_closed()) {
+                self.doomed.entry(peer).or_insert(Fault::Closed);
+            }
+        }
+        self.check_next(SWEEP);
+    }
+
+    /// Checks the next `count` peers, in rotation.
+    pub(crate) fn check_next(&mut self, count: u32) {
+        for _ in 0..count.min(self.links.bound()) {
             self.swept = (self.swept + 1) % self.links.bound();
             self.check(Peer(self.swept));
         }
@@ -32,23 +43,30 @@ impl Shm {
     /// Delivers all that the doomed peers sent, then reports them lost.
     #[cold]
     pub(crate) fn bury(&mut self, sink: &mut impl Sink) {
+        if self.doomed.values().any(|&cause| cause == Fault::Died) {
+            let ended: Vec<_> =
+                self.doomed.keys().map(|&peer| self.links[peer].who.endpoint).collect();
+            let siblings = self.links.iter().filter(|(_, link)| ended.contains(&link.who.endpoint));
+            siblings
+                .map(|(peer, _)| peer)
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|peer| self.check(peer));
+        }
         // Whatever they wrote is within one lap of the inbox.
         self.drain_inbox(Inbox::LINES, sink);
         self.report_processed(sink);
-        for (peer, cause) in std::mem::take(&mut self.doomed) {
+        let doomed = std::mem::take(&mut self.doomed);
+        // All of them first, since the contexts of a scalable endpoint are one source.
+        for &peer in doomed.keys() {
             self.inbound.catch_up(peer, &self.segment, &mut self.links, sink);
+        }
+        for (peer, cause) in doomed {
             let link = &mut self.links[peer];
-            if cause == Fault::Died {
-                log::error!(
-                    "peer {} on this host ended without closing its endpoint, so operations of {} \
-                     with it fail: look for the reason in that process's output or in `dmesg`",
-                    link.who,
-                    self.who
-                );
-            }
             sink.lost(peer, cause);
-            if matches!(cause, Fault::Exhausted | Fault::Version) {
+            if matches!(cause, Fault::Exhausted | Fault::Version | Fault::OtherUser) {
                 // We cannot answer it, but it lives and its frames still count.
+                link.barred = Some(cause).filter(|&cause| cause != Fault::Exhausted);
                 sink.met(peer, link.who);
                 continue;
             }

@@ -7,6 +7,7 @@ use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::Fault;
+use crate::origin::Origin;
 
 /// Who a context is, wherever it lives.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -58,8 +59,9 @@ pub struct Address {
     /// Belongs to the shared-memory back end; all zero if that is off.
     pub local: [u8; 4],
     endpoint: U64,
-    /// Belongs to the verbs back end; all zero if that is off.
-    pub network: [u8; 48],
+    /// Belongs to the verbs back end; the first byte is zero if that is off.
+    pub network: [u8; 30],
+    pub(crate) origin: Origin,
 }
 
 const _: () = assert!(size_of::<Address>() == Address::LEN);
@@ -68,7 +70,7 @@ impl Address {
     pub const LEN: usize = 64;
     pub const MAGIC: u8 = b'r';
     /// Covers this layout and the engine's frames.
-    pub const VERSION: u8 = 1;
+    pub const VERSION: u8 = 2;
 
     pub fn new(who: Identity) -> Self {
         Self {
@@ -88,6 +90,14 @@ impl Address {
             (Self::MAGIC, version) if version != Self::VERSION => Err(Fault::Version),
             _ => Err(Fault::BadAddress),
         }
+    }
+
+    pub fn has_local(&self) -> bool {
+        self.local != [0; 4]
+    }
+
+    pub fn has_network(&self) -> bool {
+        self.network[0] != 0
     }
 
     pub fn identity(&self) -> Identity {

@@ -1,7 +1,7 @@
 //! Why a peer cannot be reached.
 
-/// The kind of failure, for completions. Whoever finds one logs the particulars once, with
-/// `log::error!`: both ends, and the remedy.
+/// The kind of failure. The engine logs it once with both hosts, after any particulars that the
+/// transport has logged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Fault {
     #[error("not an rsmlx address")]
@@ -10,11 +10,24 @@ pub enum Fault {
     Version,
     #[error("no path to the peer: it is gone, or shares neither memory nor a fabric with us")]
     Unreachable,
+    #[error("the peer has ended, by closing its endpoint or by dying")]
+    Gone,
+    #[error(
+        "the peer belongs to another user, or this process has changed its user since it opened \
+         its endpoint, and there is no adapter to reach it by: run all ranks as one user"
+    )]
+    OtherUser,
     #[error("the peer closed its endpoint")]
     Closed,
-    #[error("the peer's process died")]
+    #[error(
+        "the peer's process ended without closing its endpoint: look for the reason in its output \
+         or in `dmesg`"
+    )]
     Died,
-    #[error("the peer did not answer within FI_RSMLX_PEER_TIMEOUT")]
+    #[error(
+        "the peer did not answer within FI_RSMLX_PEER_TIMEOUT: it is dead or stopped, or on another \
+         subnet, or the link drops packets"
+    )]
     TimedOut,
     #[error("the local RDMA port is down")]
     PortDown,

@@ -15,6 +15,7 @@ pub mod fork;
 pub mod heap;
 mod lock;
 mod mux;
+mod origin;
 mod scratch;
 #[cfg(feature = "testing")]
 pub mod sim;

@@ -111,7 +111,7 @@ const _: () = assert!(size_of::<Header>() == 32 && size_of::<Card>() == 48);
 
 impl Location {
     /// Checks the verbs part of an address.
-    pub fn parse(network: &[u8; 48]) -> Result<Self, Fault> {
+    pub fn parse(network: &[u8; 30]) -> Result<Self, Fault> {
         let (location, _) = Self::read_from_prefix(network).map_err(|_| Fault::BadAddress)?;
         match location.version {
             VERSION => Ok(location),
@@ -287,8 +287,8 @@ mod tests {
 
     #[test]
     fn an_address_without_verbs_is_told_from_another_version() {
-        assert_eq!(Location::parse(&[0; 48]), Err(Fault::Unreachable));
-        assert_eq!(Location::parse(&[VERSION + 1; 48]), Err(Fault::Version));
-        assert!(Location::parse(&[VERSION; 48]).is_ok());
+        assert_eq!(Location::parse(&[0; 30]), Err(Fault::Unreachable));
+        assert_eq!(Location::parse(&[VERSION + 1; 30]), Err(Fault::Version));
+        assert!(Location::parse(&[VERSION; 30]).is_ok());
     }
 }

@@ -44,6 +44,14 @@ impl Chains {
         Ok(())
     }
 
+    /// [`push`](Self::push) for a key that may be present already.
+    pub fn replace(&mut self, hash: u32, key: Key) -> Result<(), Error> {
+        if self.links.get(key as usize).is_some_and(|link| link.previous != NONE) {
+            self.remove(key);
+        }
+        self.push(hash, key)
+    }
+
     #[inline(always)]
     fn link(&mut self, hash: u32, key: Key) {
         let bucket = self.bucket(hash);
@@ -85,6 +93,7 @@ impl Chains {
     pub fn remove(&mut self, key: Key) {
         let Link { previous, next, hash } = self.links[key as usize];
         let bucket = self.bucket(hash);
+        self.links[key as usize].previous = NONE;
         if next == key {
             self.firsts[bucket] = NONE;
             return;

@@ -109,6 +109,10 @@ impl<T> List<T> {
         self.iter().next()
     }
 
+    pub fn back(&self) -> Option<(Key, &T)> {
+        Some((self.last, self.nodes.get(self.last as usize)?.value.as_ref()?))
+    }
+
     pub fn after(&self, key: Key) -> Option<Key> {
         Some(self.nodes[key as usize].next).filter(|&key| key != NONE)
     }

@@ -10,7 +10,7 @@ mod list;
 #[cfg(test)]
 mod tests;
 
-use chains::Chains;
+pub use chains::Chains;
 pub use list::Key;
 use list::List;
 
@@ -76,6 +76,36 @@ impl Class {
     }
 }
 
+/// What is posted.
+pub trait Cancellable {
+    /// The application's name for it.
+    fn context(&self) -> usize;
+}
+
+/// How a receive is found when no message asks for it.
+#[derive(Clone, Copy)]
+pub enum By {
+    Context,
+    Source,
+}
+
+impl By {
+    const ALL: [Self; 2] = [Self::Context, Self::Source];
+
+    fn of(self, posting: &Posting<impl Cancellable>) -> u64 {
+        match self {
+            Self::Context => posting.value.context() as u64,
+            Self::Source => posting.pattern.source,
+        }
+    }
+
+    /// Contexts are mostly addresses at a fixed stride. This spreads those, and keeps neighbours
+    /// in neighbouring buckets.
+    fn hash(value: u64) -> u32 {
+        (value ^ value >> 10 ^ value >> 20 ^ value >> 30) as u32
+    }
+}
+
 /// Receives that wait for a message.
 pub struct Posted<T> {
     list: List<Posting<T>>,
@@ -86,6 +116,8 @@ pub struct Posted<T> {
     /// The index has been searched since it was built, so the next deep queue is likely to need
     /// one too. Building it while receives are posted spares the first message that wait.
     searched: bool,
+    /// An index for each [`By`], from the first deep withdrawal until the queue empties.
+    withdrawals: Option<Box<[Chains; 2]>>,
 }
 
 struct Posting<T> {
@@ -97,11 +129,11 @@ struct Posting<T> {
 impl<T> Default for Posted<T> {
     fn default() -> Self {
         let (list, chains, classes) = Default::default();
-        Self { list, postings: 0, chains, classes, searched: false }
+        Self { list, postings: 0, chains, classes, searched: false, withdrawals: None }
     }
 }
 
-impl<T> Posted<T> {
+impl<T: Cancellable> Posted<T> {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.list.len() == 0
@@ -116,6 +148,9 @@ impl<T> Posted<T> {
     pub fn push(&mut self, pattern: Pattern, value: T) {
         self.postings += 1;
         let key = self.list.push(Posting { pattern, order: self.postings, value });
+        if self.withdrawals.is_some() {
+            self.index_for_withdrawal(key);
+        }
         if !self.classes.is_empty() {
             self.index(key);
         } else if self.list.len() > SHALLOW && std::mem::take(&mut self.searched) {
@@ -205,7 +240,54 @@ impl<T> Posted<T> {
         if !self.classes.is_empty() {
             self.unindex(key);
         }
+        if self.withdrawals.is_some() {
+            self.unindex_for_withdrawal(key);
+        }
         self.list.remove(key).value
+    }
+
+    /// Removes a receive whose context or source is `value`: the oldest, or else any.
+    pub fn withdraw(&mut self, by: By, value: u64) -> Option<(Pattern, T)> {
+        let wanted = |(_, posting): &(Key, &Posting<T>)| by.of(posting) == value;
+        // Receives from one source have to leave in their order.
+        let newest = self.list.back().filter(|_| matches!(by, By::Context));
+        let near = self.list.iter().take(SHALLOW).chain(newest).find(wanted).map(|(key, _)| key);
+        let key = near.or_else(|| self.search_by(by, value))?;
+        Some((self.list[key].pattern, self.remove(key)))
+    }
+
+    fn search_by(&mut self, by: By, value: u64) -> Option<Key> {
+        if self.withdrawals.is_none() && self.list.len() > SHALLOW {
+            let [contexts, sources] = By::ALL.map(|by| {
+                let entries =
+                    self.list.iter().map(|(key, posting)| (By::hash(by.of(posting)), key));
+                Chains::of(self.list.len(), entries).ok()
+            });
+            self.withdrawals = contexts.zip(sources).map(|both| Box::new(both.into()));
+        }
+        let wanted = |key| by.of(&self.list[key]) == value;
+        match &self.withdrawals {
+            Some(indexes) => indexes[by as usize].find(By::hash(value), wanted),
+            None => self.list.iter().map(|(key, _)| key).find(|&key| wanted(key)),
+        }
+    }
+
+    #[cold]
+    fn index_for_withdrawal(&mut self, key: Key) {
+        let posting = &self.list[key];
+        self.withdrawals.take_if(|indexes| {
+            By::ALL
+                .iter()
+                .any(|&by| indexes[by as usize].push(By::hash(by.of(posting)), key).is_err())
+        });
+    }
+
+    #[cold]
+    fn unindex_for_withdrawal(&mut self, key: Key) {
+        self.withdrawals.take_if(|indexes| {
+            indexes.iter_mut().for_each(|index| index.remove(key));
+            self.list.len() == 1
+        });
     }
 
     /// Oldest first.
@@ -273,6 +355,10 @@ impl<T> Unexpected<T> {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.list.len() == 0
+    }
+
+    pub fn pop(&mut self) -> Option<(Label, T)> {
+        self.list.front().map(|(key, _)| key).map(|key| self.remove(key))
     }
 
     pub fn get(&self, key: Key) -> &(Label, T) {

@@ -9,6 +9,13 @@ enum Step {
     Post(Pattern),
     Peek(Pattern),
     Cancel(usize),
+    Lose(u64),
+}
+
+impl Cancellable for usize {
+    fn context(&self) -> usize {
+        *self
+    }
 }
 
 fn pattern() -> impl Strategy<Value = Pattern> {
@@ -24,6 +31,7 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         4 => prop::collection::vec(pattern().prop_map(Step::Post), 1..60),
         1 => prop::collection::vec(pattern().prop_map(Step::Peek), 1..8),
         1 => prop::collection::vec((0..64usize).prop_map(Step::Cancel), 1..60),
+        1 => prop::collection::vec((1..4u64).prop_map(Step::Lose), 1..30),
     ];
     prop::collection::vec(burst, 1..16).prop_map(|bursts| bursts.concat())
 }
@@ -69,10 +77,15 @@ proptest! {
                     prop_assert_eq!(found, expected);
                 }
                 Step::Cancel(at) if at < plain_posted.len() => {
-                    let (key, ..) = posted.iter().nth(at).unwrap();
-                    prop_assert_eq!(posted.remove(key), plain_posted.remove(at).1);
+                    let expected = plain_posted.remove(at);
+                    prop_assert_eq!(posted.withdraw(By::Context, expected.1 as u64), Some(expected));
                 }
-                Step::Cancel(_) => {}
+                Step::Cancel(_) => prop_assert_eq!(posted.withdraw(By::Context, n as u64), None),
+                Step::Lose(source) => {
+                    let at = plain_posted.iter().position(|(pattern, _)| pattern.source == source);
+                    let expected = at.map(|at| plain_posted.remove(at));
+                    prop_assert_eq!(posted.withdraw(By::Source, source), expected);
+                }
             }
         }
     }
@@ -83,12 +96,12 @@ fn equal_receives_keep_their_order_while_the_index_grows_and_is_built_again() {
     let mut posted = Posted::default();
     for _round in 0..3 {
         for number in 0..3000 {
-            posted.push(Pattern { source: 1, tag: number % 100, ignore: 0 }, number);
+            posted.push(Pattern { source: 1, tag: number % 100, ignore: 0 }, number as usize);
             assert_eq!(posted.find(Label { source: 2, tag: 0 }), None);
         }
         for (tag, turn) in (0..100).rev().flat_map(|tag| (0..30).map(move |turn| (tag, turn))) {
             let key = posted.find(Label { source: 1, tag }).unwrap();
-            assert_eq!(posted.remove(key), 100 * turn + tag);
+            assert_eq!(posted.remove(key) as u64, 100 * turn + tag);
         }
         assert!(posted.is_empty());
     }
@@ -96,11 +109,11 @@ fn equal_receives_keep_their_order_while_the_index_grows_and_is_built_again() {
 
 #[test]
 fn wildcard_posted_first_wins_in_a_deep_queue() {
-    let mut posted = Posted::default();
-    (0..100).for_each(|tag| posted.push(Pattern { source: 1, tag, ignore: 0 }, "other"));
-    posted.push(Pattern { source: 0, tag: 0, ignore: u64::MAX }, "wildcard");
-    posted.push(Pattern { source: 2, tag: 500, ignore: 0 }, "exact");
-    for expected in ["wildcard", "exact"] {
+    let (mut posted, [other, wildcard, exact]) = (Posted::default(), [0usize, 1, 2]);
+    (0..100).for_each(|tag| posted.push(Pattern { source: 1, tag, ignore: 0 }, other));
+    posted.push(Pattern { source: 0, tag: 0, ignore: u64::MAX }, wildcard);
+    posted.push(Pattern { source: 2, tag: 500, ignore: 0 }, exact);
+    for expected in [wildcard, exact] {
         let key = posted.find(Label { source: 2, tag: 500 }).unwrap();
         assert_eq!(posted.remove(key), expected);
     }

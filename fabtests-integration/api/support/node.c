@@ -32,12 +32,12 @@ static int open_domain(struct spec spec, struct node *node)
 {
     struct fi_info *hints = hints_for(spec);
     if (!hints) return -FI_ENOMEM;
-    int error = fi_getinfo(spec.version ?: FI_VERSION(1, 21), NULL, NULL, 0, hints, &node->info);
+    int error = fi_getinfo(spec.version ?: FI_VERSION(1, 21), spec.node, spec.service, spec.flags, hints, &node->info);
     fi_freeinfo(hints);
     TRY(error);
     TRY(fi_fabric(node->info->fabric_attr, &node->fabric, NULL));
     TRY(fi_domain(node->fabric, node->info, &node->domain, NULL));
-    struct fi_av_attr attr = {.type = spec.av_type ?: FI_AV_TABLE};
+    struct fi_av_attr attr = {.type = spec.av_type ?: FI_AV_TABLE, .flags = spec.av_flags};
     return fi_av_open(node->domain, &attr, &node->av, NULL);
 }
 

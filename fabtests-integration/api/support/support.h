@@ -101,7 +101,8 @@ typedef struct fi_cq_err_entry event;
 /* How to open an endpoint. Zero gives what an MPI would ask for. */
 struct spec {
     uint32_t version;
-    uint64_t more_caps, op_flags;
+    const char *node, *service; /* for fi_getinfo, as are the flags */
+    uint64_t flags, more_caps, op_flags, av_flags;
     enum fi_threading threading;
     enum fi_av_type av_type;
     enum fi_cq_format format;

@@ -69,7 +69,7 @@ fn claim(name: &Name) -> io::Result<Option<Table>> {
 fn search(name: &Name, except: Option<sysv::Id>) -> io::Result<Found> {
     let mut found = Found::Nothing;
     for id in sysv::all().filter(|&id| Some(id) != except) {
-        let Some(sysv::Status { len, .. }) = sysv::status(id) else { continue };
+        let Ok(sysv::Status { len, .. }) = sysv::status(id) else { continue };
         if len & MARK_BITS != MARK {
             continue;
         }
