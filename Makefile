@@ -1,14 +1,15 @@
 # Each target installs what it needs through ci/setup. To add a step to `make test` or
-# `make test-full`, give it a target and name that as a prerequisite.
+# `make test-full`, give it a target and name that in TEST_STEPS or FULL_STEPS.
 
 CARGO ?= cargo
 
-# Every file that starts as a shell script does.
-SCRIPTS = $(shell find . \( -name .git -o -name target \) -prune -o -type f -exec \
-	awk '/^.!.*[ \/](ba)?sh|shellcheck shell=/ { print FILENAME } { nextfile }' {} +)
+# Under `make test`, a step or a test that needs what this machine lacks is left out, and named
+# at the end. In CI, and in a target that is made alone, it fails.
+STEP = ci/leave-out step
+RUNNER = --config 'target."cfg(unix)".runner = ["$(CURDIR)/ci/leave-out", "tests"]'
 
 # The jobs poll, so side by side they would only starve each other.
-INTEGRATION = RUST_TEST_THREADS=1 $(CARGO) test --locked --no-fail-fast -p fabtests-integration
+INTEGRATION = RUST_TEST_THREADS=1 $(CARGO) test $(RUNNER) --locked --no-fail-fast -p fabtests-integration
 
 .PHONY: build demo lint test test-full test-unit test-device test-integration test-long test-tools
 .NOTPARALLEL:
@@ -44,33 +45,36 @@ qualify:
 	@ci/qualify "$${PEER:?name the other host, as in make qualify PEER=node02}"
 
 # All of CI.
-test: test-tools lint test-unit test-integration
+TEST_STEPS = test-tools lint test-unit test-device test-integration
+test:
+	@ci/leave-out allow $(MAKE) --no-print-directory $(TEST_STEPS)
 
 # That, and the tests that take minutes each.
-test-full: test test-device test-long
+FULL_STEPS = $(TEST_STEPS) test-long
+test-full:
+	@ci/leave-out allow $(MAKE) --no-print-directory $(FULL_STEPS)
 
 lint:
-	@ci/setup apt
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	$(CARGO) fmt --manifest-path fuzz/Cargo.toml --check
 	$(CARGO) clippy --manifest-path fuzz/Cargo.toml --target-dir target --no-default-features --all-targets -- -D warnings
-	shellcheck --external-sources $(SCRIPTS)
+	$(STEP) ci/shellcheck
 
 # Installing and link-time optimisation each leave a core idle, so they run side by side.
+TOOLS = impi intel-openmp mpich ompi ompi4 mvapich libfabric-2.6 fabtests lab
 test-tools:
-	@ci/setup apt
+	@$(STEP) ci/setup apt
 	$(CARGO) build --locked --release & \
-		ci/setup impi intel-openmp mpich ompi ompi4 mvapich libfabric-2.6 fabtests lab && wait $$!
+		for tool in $(TOOLS); do $(STEP) ci/setup $$tool || exit; done; wait $$!
 
 test-unit:
-	@ci/setup apt
+	@$(STEP) ci/setup apt
 	$(CARGO) test --locked --no-fail-fast --workspace --exclude fabtests-integration
 
 test-device:
-	@ci/setup apt lab
-	ci/lab-device-tests
-	ci/lab-verbs-tests
+	$(STEP) ci/lab-device-tests
+	$(STEP) ci/lab-verbs-tests
 
 test-integration: test-tools
 	$(INTEGRATION)

@@ -11,6 +11,9 @@ say() { echo "${0##*/}: $*" >&2; }
 # 125 tells a fault of the script from a failure of the command that it ran.
 die() { say "$@"; exit 125; }
 
+# For something that this machine or this user does not have. See ci/leave-out.
+lacks() { say "cannot run here: $*"; exit 77; }
+
 # Prints the comment that opens the running script.
 usage() { sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0" >&2; exit 125; }
 

@@ -7,7 +7,7 @@
 use std::fs;
 
 use crate::job::launcher;
-use crate::workspace::{scratch, script};
+use crate::workspace::{installed, scratch, script};
 use crate::{Job, Outcome};
 
 const BOOT_SECONDS: u32 = 120;
@@ -16,6 +16,7 @@ const BOOT_SECONDS: u32 = 120;
 ///
 /// `name` is a folder under `target/scratch`, where each job's output appears as it runs.
 pub fn run(name: &str, jobs: &[Job]) -> Vec<Outcome> {
+    installed("lab");
     let folder = scratch(name);
     let lines = jobs.iter().enumerate().map(|(n, job)| {
         format!("{} >{n}.stdout 2>{n}.stderr; echo $? >{n}.status\n", job.command_line())

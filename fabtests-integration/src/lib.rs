@@ -18,12 +18,14 @@
 pub mod fabtests;
 mod job;
 pub mod lab;
+mod needs;
 mod outcome;
 mod programs;
 mod stats;
 mod workspace;
 
 pub use job::Job;
+pub use needs::needs_root;
 pub use outcome::Outcome;
 pub use programs::{Mpi, api_program};
 pub use stats::Stats;

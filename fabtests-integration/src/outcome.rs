@@ -4,6 +4,7 @@
 
 use std::fmt;
 
+use crate::needs::end_if_lacking;
 use crate::{Job, Stats};
 
 /// A finished job.
@@ -19,12 +20,16 @@ pub struct Outcome {
 
 impl Outcome {
     pub(crate) fn new(job: &Job, status: Option<i32>, stdout: &[u8], stderr: &[u8]) -> Self {
-        Self {
+        let outcome = Self {
             status,
             stdout: String::from_utf8_lossy(stdout).into_owned(),
             stderr: String::from_utf8_lossy(stderr).into_owned(),
             command: job.command_line(),
+        };
+        if !outcome.passed() {
+            end_if_lacking(&outcome.output());
         }
+        outcome
     }
 
     pub fn passed(&self) -> bool {

@@ -7,6 +7,8 @@ use std::process::Command;
 use std::sync::OnceLock;
 use std::{env, fs, io};
 
+use crate::needs::end_if_lacking;
+
 /// The top of the checkout.
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("this package is inside the workspace")
@@ -33,7 +35,10 @@ pub(crate) fn provider() -> String {
 pub(crate) fn prepare(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
     let errors = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success(), "{command:?} failed:\n{errors}");
+    if !output.status.success() {
+        end_if_lacking(&errors);
+        panic!("{command:?} failed:\n{errors}");
+    }
     String::from_utf8_lossy(&output.stdout).trim_end().to_owned()
 }
 

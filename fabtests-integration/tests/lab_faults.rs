@@ -68,7 +68,6 @@ fn sixty_four_ranks_can_rush_one_that_sleeps() {
 }
 
 #[test]
-#[ignore = "takes a minute under emulation"]
 fn data_survives_loss_between_hosts_up_to_the_last_inject() {
     let jobs = [
         lab::lose_packets(5),
