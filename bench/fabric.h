@@ -65,6 +65,17 @@ static inline void close_domain(struct domain *domain)
     fi_freeinfo(domain->info);
 }
 
+/* Opens `e->ep` on the address vector and the queue that `e` already has. */
+static inline void enable_endpoint(struct domain *domain, struct endpoint *e)
+{
+    MUST(fi_endpoint(domain->fid, domain->info, &e->ep, NULL));
+    MUST(fi_ep_bind(e->ep, &e->av->fid, 0));
+    MUST(fi_ep_bind(e->ep, &e->cq->fid, FI_TRANSMIT | FI_RECV));
+    MUST(fi_enable(e->ep));
+    e->name_length = sizeof e->name;
+    MUST(fi_getname(&e->ep->fid, e->name, &e->name_length));
+}
+
 static inline struct endpoint *open_endpoints(struct domain *domain, size_t count)
 {
     /* A thousand endpoints need more descriptors than the usual soft limit. */
@@ -79,12 +90,7 @@ static inline struct endpoint *open_endpoints(struct domain *domain, size_t coun
         struct fi_cq_attr cq = {.format = FI_CQ_FORMAT_TAGGED};
         MUST(fi_av_open(domain->fid, &av, &e->av, NULL));
         MUST(fi_cq_open(domain->fid, &cq, &e->cq, NULL));
-        MUST(fi_endpoint(domain->fid, domain->info, &e->ep, NULL));
-        MUST(fi_ep_bind(e->ep, &e->av->fid, 0));
-        MUST(fi_ep_bind(e->ep, &e->cq->fid, FI_TRANSMIT | FI_RECV));
-        MUST(fi_enable(e->ep));
-        e->name_length = sizeof e->name;
-        MUST(fi_getname(&e->ep->fid, e->name, &e->name_length));
+        enable_endpoint(domain, e);
     }
     return all;
 }
@@ -104,6 +110,18 @@ static inline fi_addr_t insert(struct endpoint *e, const void *name)
     fi_addr_t address;
     REQUIRE(fi_av_insert(e->av, name, 1, &address, 0, NULL) == 1, "fi_av_insert refused a peer");
     return address;
+}
+
+/* Addresses like that of `e`, end to end, which are all different and belong to nobody. */
+static inline char *made_up_names(const struct endpoint *e, size_t count)
+{
+    char *names = resident(count * e->name_length);
+    for (size_t i = 0; i < count; i++) {
+        char *name = memcpy(names + i * e->name_length, e->name, e->name_length);
+        /* Bytes 8 to 16 of an rsmlx address are the endpoint's random id. */
+        memcpy(name + 8, &(uint64_t){(i + 1) * 0x9e3779b97f4a7c15}, 8);
+    }
+    return names;
 }
 
 static inline void poll_once(struct endpoint *e)

@@ -40,14 +40,9 @@ static void progress(void) { poll_both(sender, receiver); }
 
 static void addresses(size_t count)
 {
-    /* Bytes 8 to 16 of an rsmlx address are the endpoint's random id. */
     size_t length = sender->name_length;
-    char *names = resident(count * length), found[sizeof sender->name];
+    char *names = made_up_names(sender, count), found[sizeof sender->name];
     fi_addr_t *inserted = resident(count * sizeof *inserted);
-    for (size_t i = 0; i < count; i++) {
-        memcpy(names + i * length, sender->name, length);
-        memcpy(names + i * length + 8, &(uint64_t){(i + 1) * 0x9e3779b97f4a7c15}, 8);
-    }
     begin();
     int accepted = fi_av_insert(sender->av, names, count, inserted, 0, NULL);
     report_bytes();

@@ -9,6 +9,8 @@ use crate::report::{KIB, MIB, Report, Target, median, number, ratio, scaled};
 /// Ten times the size costs 10 times as much if growth is linear, and 100 if it is quadratic.
 /// A table that doubles can be twice as empty at one size as at another, hence 20.
 const LINEAR: Target = Target::AtMost(20.0);
+/// A large table misses the caches, so the same work may take this many times as long.
+const CONSTANT: Target = Target::AtMost(3.0);
 /// Resident memory grows by pages and by the allocator's steps; less than this is not resolved.
 const SMALLEST_GAIN: f64 = 64.0 * KIB as f64;
 
@@ -22,6 +24,8 @@ enum Part {
     Flood,
     /// Peers, queues and regions at a usual size and ten times that
     Growth,
+    /// Insert, remove, cancel and close beside 1,000 and 1,000,000 entries
+    Tables,
     /// Every pair of 260 ranks exchanges a message
     AllPairs,
     /// 16 ranks on 2 cores
@@ -61,16 +65,19 @@ struct Suite<'a> {
     /// What was measured, how it came out, and the verdict.
     rows: Vec<Vec<String>>,
     growth: Vec<Vec<String>>,
+    tables: Vec<Vec<String>>,
 }
 
 pub fn run(options: &Options, runner: &mut Runner) -> Result<Report> {
-    let mut suite = Suite { options, runner, rows: Vec::new(), growth: Vec::new() };
+    let mut suite =
+        Suite { options, runner, rows: Vec::new(), growth: Vec::new(), tables: Vec::new() };
     for part in if options.parts.is_empty() { Part::value_variants() } else { &options.parts } {
         match part {
             Part::Addresses => suite.addresses(),
             Part::Segments => suite.segments(),
             Part::Flood => suite.flood(),
             Part::Growth => suite.growth(),
+            Part::Tables => suite.tables(),
             Part::AllPairs => suite.all_pairs(),
             Part::Allreduce => suite.allreduce(),
             Part::Threads => suite.threads(),
@@ -80,6 +87,9 @@ pub fn run(options: &Options, runner: &mut Runner) -> Result<Report> {
     report.table(&["Figure", "Measured beside it", "Result"], &suite.rows);
     let header = ["Growth", "Sizes", "Time, ms", "Ratio", "Memory, KiB", "Ratio"];
     report.table(&header, &suite.growth);
+    let header =
+        ["Operation", "Among 1,000, ns", "Among 1,000,000, ns", "Ratio", "First batch, ns"];
+    report.table(&header, &suite.tables);
     Ok(report)
 }
 
@@ -161,6 +171,35 @@ impl Suite<'_> {
                 row.push(LINEAR.judge(ratio(large, small.map(|small| small.max(floor)))));
             }
             self.growth.push(row);
+        }
+    }
+
+    fn tables(&mut self) {
+        let job =
+            |n| Job::new(self.options.subject, 1, "fabric_tables", vec![format!("entries:{n}")]);
+        let both = self.interleave([1000, 1_000_000].map(job), self.options.rounds);
+        for (title, case) in [
+            ("Insert an address", "insert"),
+            ("Remove an address", "remove"),
+            ("Insert an address, send to it and remove it", "remove-used"),
+            ("Cancel the newest receive", "cancel-newest"),
+            ("Cancel a receive in the middle", "cancel-middle"),
+            ("Cancel the oldest receive", "cancel-oldest"),
+            ("Close a region", "close-region"),
+            ("Close an endpoint beside the addresses", "close-endpoint"),
+            ("Close an address vector, for each address", "close-addresses"),
+            ("Close an endpoint, for each posted receive", "close-posted"),
+            ("Close an endpoint, for each unexpected message", "close-unexpected"),
+        ] {
+            let [small, large] = both.each_ref().map(|runs| runs.median(case));
+            let first = both.each_ref().map(|runs| runs.median(&format!("{case}-first")));
+            self.tables.push(vec![
+                title.into(),
+                scaled(small, 1e-9),
+                scaled(large, 1e-9),
+                CONSTANT.judge(ratio(large, small)),
+                first.map(|seconds| scaled(seconds, 1e-9)).join(", "),
+            ]);
         }
     }
 
