@@ -6,7 +6,7 @@ CARGO ?= cargo
 # Under `make test`, a step or a test that needs what this machine lacks is left out, and named
 # at the end. In CI, and in a target that is made alone, it fails.
 STEP = ci/leave-out step
-RUNNER = --config 'target."cfg(unix)".runner = ["$(CURDIR)/ci/leave-out", "tests"]'
+RUNNER = --config 'target."cfg(unix)".runner = ["ci/leave-out", "tests"]'
 
 # The jobs poll, so side by side they would only starve each other.
 INTEGRATION = RUST_TEST_THREADS=1 $(CARGO) test $(RUNNER) --locked --no-fail-fast -p fabtests-integration

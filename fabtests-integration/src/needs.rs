@@ -1,13 +1,20 @@
 //! Ending a test that this machine cannot run, in the way that `ci/leave-out` understands.
 //!
-//! Most tests declare nothing: `ci/setup`, `ci/isolate` and the lab say what they lack, and every
-//! job and every step of preparation is checked for those words.
+//! A test declares nothing: `ci/setup` and `ci/isolate` say what they lack, and the output of every
+//! job and every step of preparation that fails is checked for those words.
 
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::{env, fs, process};
 
 const LACKS: &str = "cannot run here: ";
+
+/// What the programs of `api/`, and `setpriv`, say when they may not become another user.
+const CANNOT_CHANGE_USER: [&str; 2] = ["must start as root", "setresuid failed"];
+
+/// The programs from `ci/setup apt` that a job may use without asking for that component.
+const TOOLS: [&str; 3] = ["jq", "strace", "valgrind"];
 
 /// Ends the test unless this is the machine's own root. A job is always root in its namespaces,
 /// which is enough to mount and to unshare, but not to become another user.
@@ -21,6 +28,14 @@ pub fn needs_root() {
 pub(crate) fn end_if_lacking(output: &str) {
     if let Some((_, reason)) = output.lines().find_map(|line| line.split_once(LACKS)) {
         lacks(reason);
+    }
+    if CANNOT_CHANGE_USER.iter().any(|words| output.contains(words)) {
+        needs_root();
+    }
+    for tool in TOOLS {
+        if output.contains(tool) && !Path::new("/usr/bin").join(tool).exists() {
+            lacks(&format!("Debian's {tool} is not installed"));
+        }
     }
 }
 
