@@ -9,26 +9,34 @@ use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 use crate::fabric::Core;
-use crate::mpi::{Kind, Mpi};
+use crate::mpi::{Kind, Mpi, OmpiInfo};
 
 /// Who carries traffic within a node.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum OnNode {
+    /// rsmlx, wherever that changes nothing that a program sees or may call.
+    WhereHarmless,
     Rsmlx,
     Mpi,
 }
 
-/// Open MPI before 5 forwards the variables that this one names.
-pub const ENV_LIST: &str = "OMPI_MCA_mca_base_env_list";
+/// The list in which Open MPI before 5 keeps the `-x` lines of its parameter files. Unlike the
+/// public `mca_base_env_list`, it may be mixed with `-x` options.
+pub const FORWARDED: &str = "OMPI_MCA_mca_base_env_list_internal";
+
+/// MPICH and its kin read each control variable under all of these.
+const CVAR_PREFIXES: [&str; 4] = ["MPIR_CVAR_", "MPIR_PARAM_", "MPICH_", "MVP_"];
+
+/// Open MPI reads its lists of providers under each of these, and the last two outrank the first.
+const OFI_PREFIXES: [&str; 3] = ["opal_common_ofi", "mtl_ofi", "btl_ofi"];
 
 /// Each variable's new value, or `None` to unset it.
 #[derive(Default)]
-pub struct Environment(pub BTreeMap<&'static str, Option<OsString>>);
+pub struct Environment(pub BTreeMap<String, Option<OsString>>);
 
 impl Environment {
-    /// With `certain`, the job is known to use `mpi`. Otherwise that is only the one on PATH, and
-    /// the variables of every MPI are set: none of them reads another's.
-    pub fn for_job(plugin: &Path, mpi: Option<&Mpi>, certain: bool, on_node: OnNode) -> Self {
+    /// The variables of each of `kinds`. Folders and parameter files are those of `mpi`.
+    pub fn for_job(plugin: &Path, mpi: Option<&Mpi>, kinds: &[Kind], on_node: OnNode) -> Self {
         let mut all = Self::default();
         let core = Core::of(mpi);
         all.set("FI_PROVIDER", "rsmlx");
@@ -36,61 +44,101 @@ impl Environment {
         if let Some(intel) = mpi.filter(|mpi| mpi.kind == Kind::Intel) {
             all.activate_intel(intel, &core);
         }
-        if !certain {
-            for kind in [Kind::Intel, Kind::Mpich, Kind::OpenMpi { major: 5 }] {
-                all.select(kind, on_node);
+        let unknown = OmpiInfo::default();
+        let info = mpi.map_or(&unknown, Mpi::ompi_info);
+        for &kind in kinds {
+            match kind {
+                Kind::Intel => all.select_in_intel(on_node),
+                Kind::Mpich => all.select_in_mpich(on_node),
+                Kind::OpenMpi { major } => all.select_in_open_mpi(major, info, on_node),
             }
-        }
-        if let Some(mpi) = mpi {
-            all.select(mpi.kind, on_node);
         }
         all
     }
 
-    fn select(&mut self, kind: Kind, on_node: OnNode) {
-        let choose = |ours, theirs| if on_node == OnNode::Rsmlx { ours } else { theirs };
-        match kind {
-            Kind::Intel => {
-                self.set("I_MPI_FABRICS", choose("ofi", "shm:ofi"));
-                self.unset(["I_MPI_OFI_PROVIDER"]);
-                if on_node == OnNode::Rsmlx {
-                    // Collectives use Intel's own shared memory even with the fabric set to `ofi`.
-                    self.set_default("I_MPI_COLL_INTRANODE", "pt2pt");
-                }
-            }
-            Kind::Mpich => {
-                self.set("MPIR_CVAR_CH4_NETMOD", "ofi");
-                self.set("MPIR_CVAR_NOLOCAL", choose("1", "0"));
-                self.unset(["MPIR_CVAR_OFI_USE_PROVIDER", "MVP_OFI_USE_PROVIDER"]);
-                self.unset(["MVP_CH4_NETMOD", "MVP_NOLOCAL"]);
-            }
-            Kind::OpenMpi { major } => {
-                // Only ob1 can give local and remote peers different paths.
-                self.set("OMPI_MCA_pml", choose("cm", "ob1"));
-                self.set("OMPI_MCA_mtl", "ofi");
-                self.set("OMPI_MCA_btl", choose("ofi,self", "ofi,self,vader"));
-                self.set("OMPI_MCA_btl_ofi_mode", choose("0", "2"));
-                self.set("OMPI_MCA_opal_common_ofi_provider_include", "rsmlx");
-                // `osc/sm` stays, as `MPI_Win_allocate_shared` has no other. Before 5, `osc/rdma`
-                // crashes inside `btl/ofi` on a compare-and-swap, so windows go as messages.
-                self.set("OMPI_MCA_osc", if major >= 5 { "^ucx" } else { "^ucx,rdma" });
-                // These run on UCX.
-                self.set_default("OMPI_MCA_coll", "^ucc,hcoll");
-                self.forward_to_remote_ranks(major);
-            }
+    fn select_in_intel(&mut self, on_node: OnNode) {
+        self.set("I_MPI_FABRICS", if on_node == OnNode::Mpi { "shm:ofi" } else { "ofi" });
+        self.unset("I_MPI_OFI_PROVIDER");
+        // With the sender's rank in the tag instead, MPI_TAG_UB falls from 2^30 - 1 to 2^19 - 1.
+        self.set_default("MPIR_CVAR_CH4_OFI_ENABLE_DATA", "1");
+        if on_node != OnNode::Mpi {
+            // Collectives use Intel's own shared memory even with the fabric set to `ofi`.
+            self.set_default("I_MPI_COLL_INTRANODE", "pt2pt");
+        }
+    }
+
+    fn select_in_mpich(&mut self, on_node: OnNode) {
+        self.unset_cvar("OFI_USE_PROVIDER");
+        self.unset_cvar("CH4_NETMOD");
+        self.set("MPIR_CVAR_CH4_NETMOD", "ofi");
+        // The only way to the provider within a node is to make each rank a node of its own.
+        if on_node != OnNode::WhereHarmless {
+            self.unset_cvar("NO_LOCAL");
+            self.unset_cvar("NOLOCAL");
+            self.set("MPIR_CVAR_NOLOCAL", if on_node == OnNode::Rsmlx { "1" } else { "0" });
+        }
+    }
+
+    fn select_in_open_mpi(&mut self, major: u32, info: &OmpiInfo, on_node: OnNode) {
+        // Only ob1 can give local and remote peers different paths.
+        self.set("OMPI_MCA_pml", if on_node == OnNode::Mpi { "ob1" } else { "cm" });
+        self.set("OMPI_MCA_mtl", "ofi");
+        if !info.lacks("btl/ofi") {
+            let all = on_node == OnNode::Rsmlx;
+            self.set("OMPI_MCA_btl", if all { "ofi,self" } else { "ofi,self,vader" });
+            // Messages as well as windows. A command may still ask for ob1, which crashes on a
+            // btl that cannot send.
+            self.set("OMPI_MCA_btl_ofi_mode", "2");
+        }
+        // Before 5, neither way to make a window serves every program. `osc/pt2pt` refuses
+        // MPI_THREAD_MULTIPLE. `osc/rdma`, which Open MPI takes by itself, crashes on any btl in a
+        // compare-and-swap on memory that it has mapped, if all of the window is on one node.
+        let as_messages = major < 5 && on_node == OnNode::Rsmlx;
+        self.set("OMPI_MCA_osc", if as_messages { "^ucx,rdma" } else { "^ucx" });
+        if major < 5 {
+            // Below `osc/sm`, which then takes the allocated windows of one node, as it does in 5.
+            self.set_default("OMPI_MCA_osc_rdma_priority", "90");
+        }
+        // These run on UCX.
+        self.set_default("OMPI_MCA_coll", "^ucc,hcoll");
+        self.admit_provider(info);
+        self.forward_to_remote_ranks(major, info);
+    }
+
+    /// Open MPI takes a list of providers to include or one to exclude, and fails if it has both.
+    fn admit_provider(&mut self, info: &OmpiInfo) {
+        let excludes = info.from_files.iter().any(|it| it.name.ends_with("_ofi_provider_exclude"));
+        for prefix in OFI_PREFIXES {
+            self.unset(&format!("OMPI_MCA_{prefix}_provider_exclude"));
+            let include = format!("OMPI_MCA_{prefix}_provider_include");
+            if excludes { self.unset(&include) } else { self.set(&include, "rsmlx") }
         }
     }
 
     /// Unlike the other launchers, Open MPI's passes on only the variables that it is told to.
-    fn forward_to_remote_ranks(&mut self, major: u32) {
+    fn forward_to_remote_ranks(&mut self, major: u32, info: &OmpiInfo) {
         if major >= 5 {
             let patterns = ["OMPI_*", "OPAL_*", "FI_*"].map(String::from);
             return self.add_to("PMIX_MCA_pmdl_ompi_include_envars", ",", patterns);
         }
         let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-        let names = self.0.keys().map(|&name| name.to_owned()).chain(inherited);
+        let names = self.0.keys().cloned().chain(inherited);
         let names: Vec<_> = names.filter(|name| name.starts_with("FI_")).collect();
-        self.add_to(ENV_LIST, ";", names);
+        // One name that is not set makes Open MPI drop the whole list.
+        let stale = |it: &String| it.starts_with("FI_") && !it.contains('=') && !names.contains(it);
+        let kept: Vec<_> = self.list(FORWARDED, ";").into_iter().filter(|it| !stale(it)).collect();
+        self.set(FORWARDED, kept.join(";"));
+        // The variable hides the list that the files make.
+        let of_files = info.from_files.iter().filter(|it| it.name == "mca_base_env_list_internal");
+        let of_files = of_files.flat_map(|it| it.value.split_terminator(';').map(String::from));
+        self.add_to(FORWARDED, ";", names.iter().cloned().chain(of_files));
+    }
+
+    /// Has Open MPI before 5 forward these too. Each is `NAME` or `NAME=VALUE`.
+    pub fn forward(&mut self, entries: impl IntoIterator<Item = String>) {
+        if self.0.contains_key(FORWARDED) {
+            self.add_to(FORWARDED, ";", entries);
+        }
     }
 
     /// What Intel's `vars.sh` would have done. Its Python package comes without one.
@@ -102,22 +150,31 @@ impl Environment {
         }
     }
 
-    fn set(&mut self, name: &'static str, value: impl AsRef<OsStr>) {
-        self.0.insert(name, Some(value.as_ref().to_owned()));
+    fn set(&mut self, name: &str, value: impl AsRef<OsStr>) {
+        self.0.insert(name.into(), Some(value.as_ref().to_owned()));
     }
 
-    fn set_default(&mut self, name: &'static str, value: impl AsRef<OsStr>) {
+    fn set_default(&mut self, name: &str, value: impl AsRef<OsStr>) {
         self.set(name, variable(name).as_deref().unwrap_or(value.as_ref()));
     }
 
-    fn unset<const N: usize>(&mut self, names: [&'static str; N]) {
-        let present = names.into_iter().filter(|name| env::var_os(name).is_some());
-        self.0.extend(present.map(|name| (name, None)));
+    fn unset(&mut self, name: &str) {
+        if env::var_os(name).is_some() {
+            self.0.insert(name.into(), None);
+        }
     }
 
-    fn add_to(&mut self, name: &'static str, comma: &str, new: impl IntoIterator<Item = String>) {
-        let old = env::var(name).unwrap_or_default();
-        let mut list: Vec<_> = old.split_terminator(comma).map(String::from).collect();
+    fn unset_cvar(&mut self, name: &str) {
+        CVAR_PREFIXES.iter().for_each(|prefix| self.unset(&format!("{prefix}{name}")));
+    }
+
+    fn list(&self, name: &str, comma: &str) -> Vec<String> {
+        let value = self.0.get(name).cloned().unwrap_or_else(|| variable(name)).unwrap_or_default();
+        value.to_string_lossy().split_terminator(comma).map(String::from).collect()
+    }
+
+    fn add_to(&mut self, name: &str, comma: &str, new: impl IntoIterator<Item = String>) {
+        let mut list = self.list(name, comma);
         for item in new {
             if !list.contains(&item) {
                 list.push(item);
@@ -127,7 +184,7 @@ impl Environment {
     }
 
     /// Puts `folder` first on a search path that lacks it.
-    fn put_on(&mut self, name: &'static str, folder: &Path) {
+    fn put_on(&mut self, name: &str, folder: &Path) {
         let mut value = folder.as_os_str().to_owned();
         if let Some(old) = variable(name) {
             if env::split_paths(&old).any(|it| it.canonicalize().is_ok_and(|it| it == folder)) {

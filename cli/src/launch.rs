@@ -4,37 +4,56 @@
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::mem::discriminant;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Result, anyhow, bail};
 
-use crate::environment::{ENV_LIST, Environment, OnNode};
-use crate::mpi::{Mpi, launcher_position};
+use crate::bypass::{self, Changes, Job};
+use crate::environment::{Environment, OnNode};
+use crate::fabric::Core;
+use crate::mpi::{Kind, Mpi};
 use crate::{complain, plugin};
 
+/// The job's variables. One line on stderr says if the job will not use rsmlx for all that.
 fn environment(command: &[OsString], on_node: OnNode) -> Result<Environment> {
     let plugin = plugin::find()?;
-    let Some(mpi) = Mpi::of_command(command) else {
-        let likely = Mpi::on_path();
-        if let Some(obstacle) = likely.as_ref().and_then(Mpi::obstacle) {
-            eprintln!("rsmlx warning: {obstacle}");
-        }
-        return Ok(Environment::for_job(&plugin, likely.as_ref(), false, on_node));
-    };
-    if let Some(obstacle) = mpi.obstacle() {
-        bail!(obstacle);
+    let named = Mpi::of_command(command);
+    let certain = named.is_some();
+    let mpi = named.or_else(Mpi::on_path);
+    let mut kinds = Kind::candidates(mpi.as_ref(), certain);
+
+    let obstacle = mpi.as_ref().and_then(|mpi| Some((mpi.kind, obstacle(mpi, on_node)?)));
+    match &obstacle {
+        Some((_, why)) if certain => bail!("{why}"),
+        // Its variables would only stop it from starting.
+        Some((kind, _)) => kinds.retain(|other| discriminant(other) != discriminant(kind)),
+        None => {}
     }
-    Ok(Environment::for_job(&plugin, Some(&mpi), true, on_node))
+    let mut environment = Environment::for_job(&plugin, mpi.as_ref(), &kinds, on_node);
+    let changes = Changes::of_job(command, mpi.as_ref());
+    environment.forward(changes.forwarded_by_files.iter().cloned());
+
+    let job = Job { plugin: &plugin, kinds: &kinds, on_node };
+    let warning = obstacle.map(|(_, why)| why).or_else(|| bypass::despite_run(&job, &changes));
+    if let Some(warning) = warning {
+        eprintln!("rsmlx warning: {warning}");
+    }
+    Ok(environment)
+}
+
+fn obstacle(mpi: &Mpi, on_node: OnNode) -> Option<String> {
+    let needs_btl = on_node == OnNode::Mpi && mpi.ompi_info().lacks("btl/ofi");
+    let no_btl = || format!("{mpi} has no btl/ofi, which --mpi-shm needs: leave that flag out");
+    mpi.obstacle().or_else(|| needs_btl.then(no_btl))
 }
 
 /// Returns only if `command` could not be started, with the statuses that env(1) has for that.
 pub fn run(command: &[OsString], on_node: OnNode) -> ExitCode {
-    let Ok(mut environment) = environment(command, on_node).inspect_err(complain) else {
+    let Ok(environment) = environment(command, on_node).inspect_err(complain) else {
         return ExitCode::from(125);
     };
-    let mut command = command.to_vec();
-    forward_by_option(&mut command, &mut environment);
     let mut job = Command::new(&command[0]);
     for (name, value) in environment.0 {
         match value {
@@ -45,19 +64,6 @@ pub fn run(command: &[OsString], on_node: OnNode) -> ExitCode {
     let error = job.args(&command[1..]).exec();
     complain(&anyhow!("cannot run {:?}: {error}", command[0]));
     ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
-}
-
-/// Open MPI before 5 refuses to mix `-x` with its list of variables, so a command that uses the
-/// option gets ours the same way.
-fn forward_by_option(command: &mut Vec<OsString>, environment: &mut Environment) {
-    if let Some(launcher) = launcher_position(command)
-        && command[launcher..].iter().any(|word| word == "-x")
-        && let Some(Some(list)) = environment.0.get_mut(ENV_LIST).map(Option::take)
-    {
-        let list = list.to_string_lossy();
-        let options = list.split(';').flat_map(|name| ["-x", name]).map(OsString::from);
-        command.splice(launcher + 1..launcher + 1, options);
-    }
 }
 
 pub fn print(command: &[OsString], on_node: OnNode) -> Result<()> {
@@ -75,22 +81,8 @@ pub fn print(command: &[OsString], on_node: OnNode) -> Result<()> {
     Ok(io::stdout().write_all(&script)?)
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_command_that_forwards_by_option_gets_our_variables_by_option() {
-        let words = |line: &str| Vec::from_iter(line.split(' ').map(OsString::from));
-        for (line, expected, listed) in [
-            ("time mpirun -x A app", "time mpirun -x FI_A -x FI_B -x A app", false),
-            ("bash -x mpirun app", "bash -x mpirun app", true),
-        ] {
-            let mut environment = Environment([(ENV_LIST, Some("FI_A;FI_B".into()))].into());
-            let mut command = words(line);
-            forward_by_option(&mut command, &mut environment);
-            assert_eq!(command, words(expected));
-            assert_eq!(environment.0[ENV_LIST].is_some(), listed);
-        }
-    }
+/// `FI_PROVIDER_PATH` alone, for the MPI on PATH.
+pub fn print_provider_path() -> Result<()> {
+    let path = Core::of(Mpi::on_path().as_ref()).provider_path(&plugin::find()?);
+    Ok(io::stdout().write_all(path.as_encoded_bytes())?)
 }

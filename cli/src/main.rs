@@ -1,5 +1,6 @@
 //! The `rsmlx` command: its arguments, and which module answers each.
 
+mod bypass;
 mod doctor;
 mod environment;
 mod fabric;
@@ -52,6 +53,9 @@ enum Rsmlx {
         core: Core,
         #[command(flatten)]
         options: ping::Options,
+        /// A job's launcher and arguments, to check and not to run [default: the mpiexec on PATH]
+        #[arg(last = true)]
+        command: Vec<OsString>,
     },
     /// Try UD and RC between this host and another
     #[command(after_help = "It starts the other end itself, and hands it the FI_RSMLX_* settings.")]
@@ -66,12 +70,13 @@ enum Rsmlx {
     Internal(Internal),
 }
 
-/// The processes that `doctor` and `ping` start.
+/// The processes that `doctor`, `ping` and the modulefile start.
 #[derive(Subcommand)]
 enum Internal {
     Lend,
     Borrow { offer: String },
     PingEnd { request: String },
+    ProviderPath,
 }
 
 #[derive(Args)]
@@ -79,11 +84,19 @@ struct Traffic {
     /// Leave traffic within a node to the MPI's own shared memory
     #[arg(long)]
     mpi_shm: bool,
+    /// Put traffic within a node on rsmlx even where a program can tell: under MPICH and MVAPICH
+    /// no two ranks then share a node, and Open MPI 4 has no windows under MPI_THREAD_MULTIPLE
+    #[arg(long, conflicts_with = "mpi_shm")]
+    all_traffic: bool,
 }
 
 impl Traffic {
     fn on_node(&self) -> OnNode {
-        if self.mpi_shm { OnNode::Mpi } else { OnNode::Rsmlx }
+        match self {
+            Self { mpi_shm: true, .. } => OnNode::Mpi,
+            Self { all_traffic: true, .. } => OnNode::Rsmlx,
+            _ => OnNode::WhereHarmless,
+        }
     }
 }
 
@@ -101,8 +114,8 @@ fn main() -> ExitCode {
         Rsmlx::Env { traffic, command } => {
             launch::print(&command, traffic.on_node()).map(|()| true)
         }
-        Rsmlx::Doctor { json, peer, core, options } => {
-            doctor::examine(core.libfabric, peer.as_deref(), &options).print(json)
+        Rsmlx::Doctor { json, peer, core, options, command } => {
+            doctor::examine(&command, core.libfabric, peer.as_deref(), &options).print(json)
         }
         Rsmlx::Ping { host, core, options } => ping::run(&host, core.libfabric, &options),
         Rsmlx::Internal(Internal::Lend) => doctor::siblings::lend().map(|()| true),
@@ -110,6 +123,7 @@ fn main() -> ExitCode {
             doctor::siblings::borrow(&offer).map(|()| true)
         }
         Rsmlx::Internal(Internal::PingEnd { request }) => ping::end::serve(&request),
+        Rsmlx::Internal(Internal::ProviderPath) => launch::print_provider_path().map(|()| true),
     };
     match passed.inspect_err(complain) {
         Ok(true) => ExitCode::SUCCESS,

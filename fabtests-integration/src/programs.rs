@@ -17,16 +17,22 @@ pub enum Mpi {
     Intel,
     Mpich,
     OpenMpi,
+    /// Debian's Open MPI 4.1.
+    OpenMpi4,
     Mvapich,
 }
 
 impl Mpi {
+    pub const ALL: [Self; 5] =
+        [Self::Intel, Self::Mpich, Self::OpenMpi, Self::OpenMpi4, Self::Mvapich];
+
     /// Its name in `ci/setup` and `ci/mpi`.
     pub fn name(self) -> &'static str {
         match self {
             Self::Intel => "impi",
             Self::Mpich => "mpich",
             Self::OpenMpi => "ompi",
+            Self::OpenMpi4 => "ompi4",
             Self::Mvapich => "mvapich",
         }
     }

@@ -1,24 +1,13 @@
 //! The `rsmlx` command on one host with no adapter, and the manuals' lists of settings.
 
+mod cli_cases;
 mod cli_support;
 
 use std::fs;
 
+use cli_cases::{with_mpi, with_mpi_on_two_nodes};
 use cli_support::as_a_user;
 use fabtests_integration::{Job, Mpi, Outcome, installed, root, scratch};
-
-const MPIS: [Mpi; 4] = [Mpi::Intel, Mpi::Mpich, Mpi::OpenMpi, Mpi::Mvapich];
-
-/// A script in which `$1` is the MPI's folder, and `"${job[@]}"` starts two ranks on loopback.
-fn with_mpi(mpi: Mpi, program: &str, commands: &str) -> Job {
-    let options = match mpi {
-        Mpi::Intel => "-bootstrap fork -iface lo -hosts 127.0.0.1",
-        Mpi::Mpich | Mpi::Mvapich => "-launcher fork -iface lo -hosts 127.0.0.1",
-        Mpi::OpenMpi => "--oversubscribe",
-    };
-    as_a_user(&format!("job=(\"$1/bin/mpirun\" {options} -n 2 \"$2\" --scale 5)\n{commands}"))
-        .args([installed(mpi.name()), mpi.program(program)])
-}
 
 fn passed_on_rsmlx(job: Job) {
     job.run().assert_passed().assert_printed("PASS").assert_counted("shm_sent");
@@ -26,9 +15,17 @@ fn passed_on_rsmlx(job: Job) {
 
 #[test]
 fn run_puts_each_mpi_on_rsmlx_with_no_other_setting() {
-    for mpi in MPIS {
-        passed_on_rsmlx(with_mpi(mpi, "all_pairs", r#"rsmlx run -- "${job[@]}""#));
-        passed_on_rsmlx(with_mpi(mpi, "windows", r#"rsmlx run -- "${job[@]}""#));
+    for mpi in Mpi::ALL {
+        passed_on_rsmlx(with_mpi_on_two_nodes(mpi, "all_pairs", r#"rsmlx run -- "${job[@]}""#));
+    }
+}
+
+#[test]
+fn a_flag_puts_on_node_traffic_on_rsmlx() {
+    let commands = r#"rsmlx run --all-traffic -- "${job[@]}""#;
+    for mpi in Mpi::ALL {
+        passed_on_rsmlx(with_mpi(mpi, "all_pairs", commands));
+        passed_on_rsmlx(with_mpi(mpi, "windows", commands));
     }
 }
 
@@ -45,24 +42,25 @@ fn run_overrules_leftovers_that_would_bypass_rsmlx() {
     let commands = r#"
         export FI_PROVIDER=tcp I_MPI_OFI_PROVIDER=tcp I_MPI_FABRICS=shm OMPI_MCA_pml=ucx
         export {MPIR_CVAR,MVP}_{OFI_USE_PROVIDER=tcp,CH4_NETMOD=ucx,NOLOCAL=0}
-        rsmlx run -- "${job[@]}""#;
-    MPIS.into_iter().for_each(|mpi| passed_on_rsmlx(with_mpi(mpi, "all_pairs", commands)));
+        export OMPI_MCA_{opal_common,mtl}_ofi_provider_include=tcp
+        rsmlx run --all-traffic -- "${job[@]}""#;
+    Mpi::ALL.into_iter().for_each(|mpi| passed_on_rsmlx(with_mpi(mpi, "all_pairs", commands)));
 }
 
 #[test]
 fn run_serves_a_launcher_that_it_cannot_see() {
-    let commands = r#"PATH=$PATH:$1/bin rsmlx run -- bash -c "${job[*]@Q}""#;
-    MPIS.into_iter().for_each(|mpi| passed_on_rsmlx(with_mpi(mpi, "all_pairs", commands)));
+    let commands = r#"PATH=$PATH:$1/bin rsmlx run --all-traffic -- bash -c "${job[*]@Q}""#;
+    Mpi::ALL.into_iter().for_each(|mpi| passed_on_rsmlx(with_mpi(mpi, "all_pairs", commands)));
 }
 
 #[test]
 fn env_prints_what_run_sets_and_can_be_applied_twice() {
     let commands = r#"
         PATH=$1/bin:$PATH
-        eval "$(rsmlx env)"
-        diff <(env -u _ | sort) <(eval "$(rsmlx env)"; env -u _ | sort)
+        eval "$(rsmlx env --all-traffic)"
+        diff <(env -u _ | sort) <(eval "$(rsmlx env --all-traffic)"; env -u _ | sort)
         "${job[@]}""#;
-    MPIS.into_iter().for_each(|mpi| passed_on_rsmlx(with_mpi(mpi, "all_pairs", commands)));
+    Mpi::ALL.into_iter().for_each(|mpi| passed_on_rsmlx(with_mpi(mpi, "all_pairs", commands)));
 }
 
 #[test]
@@ -74,7 +72,7 @@ fn env_keeps_a_users_text_as_text() {
 
 #[test]
 fn a_flag_leaves_on_node_traffic_to_the_mpi() {
-    for mpi in MPIS {
+    for mpi in Mpi::ALL {
         let outcome = with_mpi(mpi, "p2p", r#"rsmlx run --mpi-shm -- "${job[@]}""#).run();
         let sent = outcome.assert_passed().assert_printed("PASS").stats().sum("shm_sent");
         assert_eq!(sent.unwrap_or(0), 0, "{outcome}");

@@ -21,7 +21,7 @@ fn diagnosis(command: &str) -> Job {
 /// One rank on each host, whose environment holds only what the launcher forwards.
 fn across_hosts(mpi: Mpi, flags: &str) -> Job {
     let hosts = match mpi {
-        Mpi::OpenMpi => "--host host1,host2",
+        Mpi::OpenMpi | Mpi::OpenMpi4 => "--host host1,host2",
         _ => "-iface eth0 -hosts host1,host2 -ppn 1",
     };
     as_a_user(&format!(r#"rsmlx run {flags} -- "$1/bin/mpirun" {hosts} -n 2 "$2""#))
@@ -135,10 +135,9 @@ fn locked_memory_that_is_enough_only_for_ud_is_named_on_either_host() {
 }
 
 #[test]
-#[ignore = "8 jobs under emulation take minutes"]
+#[ignore = "10 jobs under emulation take minutes"]
 fn run_spans_two_hosts_under_each_mpi_with_and_without_its_own_shared_memory() {
-    let mpis = [Mpi::Intel, Mpi::Mpich, Mpi::OpenMpi, Mpi::Mvapich];
-    let jobs = mpis.map(|mpi| [across_hosts(mpi, ""), across_hosts(mpi, "--mpi-shm")]);
+    let jobs = Mpi::ALL.map(|mpi| [across_hosts(mpi, ""), across_hosts(mpi, "--mpi-shm")]);
     lab::run("cli-mpis", jobs.as_flattened()).iter().for_each(assert_both_ranks_used_the_network);
 }
 

@@ -65,6 +65,7 @@ macro_rules! under {
 under!(intel, Mpi::Intel);
 under!(mpich, Mpi::Mpich);
 under!(open_mpi, Mpi::OpenMpi);
+under!(open_mpi_4, Mpi::OpenMpi4);
 under!(mvapich, Mpi::Mvapich);
 
 #[test]

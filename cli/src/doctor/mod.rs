@@ -1,9 +1,12 @@
 //! `rsmlx doctor`. Whatever it reports it has tried, with the code that a job would run.
 
 mod adapters;
+mod job;
+mod reach;
 mod report;
 pub mod siblings;
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -12,17 +15,22 @@ use settings::Settings;
 
 use crate::environment::variable;
 use crate::fabric::{Core, Endpoint, Library};
-use crate::mpi::Mpi;
 use crate::{ping, plugin};
 use report::{Report, Status};
 
-pub fn examine(libfabric: Option<PathBuf>, peer: Option<&str>, options: &ping::Options) -> Report {
+pub fn examine(
+    command: &[OsString],
+    libfabric: Option<PathBuf>,
+    peer: Option<&str>,
+    options: &ping::Options,
+) -> Report {
     let mut report = Report::default();
     let settings = check_settings(&mut report);
-    let mpi = Mpi::on_path();
-    check_mpi(&mut report, mpi.as_ref());
+    let plugin = plugin::find();
+    // Before libfabric is loaded, since that changes the environment.
+    let mpi = job::check(&mut report, command, plugin.as_deref().ok());
     let core = libfabric.map_or_else(|| Core::of(mpi.as_ref()), Core::at);
-    match plugin::find() {
+    match plugin {
         Ok(plugin) => check_libfabric(&mut report, &core, &plugin, settings.is_some()),
         Err(error) => _ = report.add(Status::Fatal, "plugin", error),
     }
@@ -31,6 +39,9 @@ pub fn examine(libfabric: Option<PathBuf>, peer: Option<&str>, options: &ping::O
     let remote = adapters::check(&mut report, &settings);
     if !local && !remote {
         report.add(Status::Fatal, "transports", "neither shared memory nor an adapter can be used");
+    }
+    if local {
+        reach::check(&mut report, remote);
     }
     match peer {
         Some(peer) => check_link(&mut report, peer, &core, options),
@@ -58,16 +69,6 @@ fn check_settings(report: &mut Report) -> Option<Settings> {
         Err(error) => report.add(Status::Fatal, "settings", error),
     };
     settings.ok()
-}
-
-fn check_mpi(report: &mut Report, mpi: Option<&Mpi>) {
-    match mpi.map(|mpi| (mpi, mpi.obstacle())) {
-        None => report.add(Status::Note, "MPI", "there is no known mpiexec on PATH"),
-        Some((_, Some(obstacle))) => report.add(Status::Warning, "MPI", obstacle),
-        Some((mpi, None)) => {
-            report.add(Status::Ok, "MPI", format!("{} in {}", mpi.name, mpi.bin.display()))
-        }
-    };
 }
 
 fn check_libfabric(report: &mut Report, core: &Core, plugin: &Path, settings_hold: bool) {

@@ -34,27 +34,32 @@ impl Finding {
 }
 
 #[derive(Default)]
-pub struct Report(Vec<Finding>);
+pub struct Report {
+    findings: Vec<Finding>,
+    /// Shared memory is the only path.
+    pub local_only: bool,
+}
 
 impl Report {
     pub fn add(&mut self, status: Status, subject: &str, text: impl Display) -> &mut Finding {
         let text = format!("{text:#}");
-        self.0.push_mut(Finding { status, subject: subject.into(), text, remedy: None })
+        self.findings.push_mut(Finding { status, subject: subject.into(), text, remedy: None })
     }
 
     /// Returns whether rsmlx can work here.
     pub fn print(&self, json: bool) -> Result<bool> {
-        let count = |status| self.0.iter().filter(|finding| finding.status == status).count();
+        let count =
+            |status| self.findings.iter().filter(|finding| finding.status == status).count();
         let (usable, mut out) = (count(Status::Fatal) == 0, io::stdout());
         if json {
             let version = env!("CARGO_PKG_VERSION");
-            let all = serde_json::json!({"version": version, "usable": usable, "findings": self.0});
+            let all = serde_json::json!({"version": version, "usable": usable, "findings": self.findings});
             writeln!(out, "{all:#}")?;
             return Ok(usable);
         }
-        let width = self.0.iter().map(|finding| finding.subject.len()).max().unwrap_or(0);
+        let width = self.findings.iter().map(|finding| finding.subject.len()).max().unwrap_or(0);
         let indent = format!("\n{:1$}", "", width + 11);
-        for Finding { status, subject, text, remedy } in &self.0 {
+        for Finding { status, subject, text, remedy } in &self.findings {
             let status = match status {
                 Status::Ok => "ok",
                 Status::Note => "note",
@@ -66,6 +71,9 @@ impl Report {
         }
         let verdict = match count(Status::Warning) {
             _ if !usable => "rsmlx cannot work on this host.",
+            0 if self.local_only => {
+                "rsmlx works on this host, between ranks of one user in one IPC namespace."
+            }
             0 => "rsmlx works on this host.",
             _ => "rsmlx works on this host, within the limits of the warnings above.",
         };

@@ -1,8 +1,14 @@
 //! Recognising an MPI by its launcher.
 
-use std::ffi::OsString;
+mod ompi_info;
+
+use std::cell::OnceCell;
+use std::ffi::{OsStr, OsString};
+use std::fmt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+
+pub use ompi_info::OmpiInfo;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -14,7 +20,17 @@ pub enum Kind {
     },
 }
 
-#[derive(Clone, Debug)]
+impl Kind {
+    /// The kinds that a job may use, the likeliest last. Unless it is `certain` to use `mpi`, that
+    /// is only the one on PATH.
+    pub fn candidates(mpi: Option<&Mpi>, certain: bool) -> Vec<Self> {
+        let any =
+            [Self::Intel, Self::Mpich, Self::OpenMpi { major: 4 }, Self::OpenMpi { major: 5 }];
+        any.into_iter().filter(|_| !certain).chain(mpi.map(|mpi| mpi.kind)).collect()
+    }
+}
+
+#[derive(Debug)]
 pub struct Mpi {
     pub kind: Kind,
     /// With its version.
@@ -23,12 +39,17 @@ pub struct Mpi {
     pub bin: PathBuf,
     /// The device of an MPICH that was built without libfabric.
     pub foreign_device: Option<String>,
+    ompi_info: OnceCell<OmpiInfo>,
 }
 
 impl Mpi {
+    fn new(kind: Kind, name: String, bin: PathBuf) -> Self {
+        Self { kind, name, bin, foreign_device: None, ompi_info: OnceCell::new() }
+    }
+
     /// The MPI of the first launcher in `command`, which may follow a wrapper such as `time`.
     pub fn of_command(command: &[OsString]) -> Option<Self> {
-        Self::of_launcher(Path::new(&command[launcher_position(command)?]))
+        Self::of_launcher(Path::new(command.iter().find(|word| is_launcher(word))?))
     }
 
     pub fn on_path() -> Option<Self> {
@@ -42,7 +63,7 @@ impl Mpi {
         let banner = |program: &Path| output(Command::new(program).arg("--version"));
         let (kind, name) = recognise(&banner(&launcher))
             .or_else(|| recognise(&banner(&bin.join("mpiexec.hydra"))))?;
-        let mut mpi = Self { kind, name, bin, foreign_device: None };
+        let mut mpi = Self::new(kind, name, bin);
         if kind == Kind::Mpich {
             mpi.refine(&output(&mut Command::new(mpi.bin.join("mpichversion"))));
         }
@@ -66,24 +87,36 @@ impl Mpi {
         self.bin.parent().unwrap_or(&self.bin)
     }
 
+    /// Empty for any other MPI.
+    pub fn ompi_info(&self) -> &OmpiInfo {
+        self.ompi_info.get_or_init(|| match self.kind {
+            Kind::OpenMpi { .. } => OmpiInfo::ask(&self.bin),
+            _ => OmpiInfo::default(),
+        })
+    }
+
     /// Why no setting can make this MPI use rsmlx.
     pub fn obstacle(&self) -> Option<String> {
-        self.foreign_device.as_ref().map(|device| {
-            format!(
-                "{} in {} was built for {device} and cannot use libfabric: use a build with \
-                 --with-device=ch4:ofi",
-                self.name,
-                self.bin.display()
-            )
-        })
+        let (built, option) = match &self.foreign_device {
+            Some(device) => (format!("for {device}"), "--with-device=ch4:ofi"),
+            None if self.ompi_info().lacks("mtl/ofi") => ("without mtl/ofi".into(), "--with-ofi"),
+            None => return None,
+        };
+        Some(format!(
+            "{self} was built {built} and cannot use libfabric: use a build with {option}"
+        ))
     }
 }
 
-pub fn launcher_position(command: &[OsString]) -> Option<usize> {
-    command.iter().position(|word| {
-        let stem = Path::new(word).file_stem().and_then(|stem| stem.to_str());
-        matches!(stem, Some("mpirun" | "mpiexec" | "orterun" | "mpirun_rsh"))
-    })
+impl fmt::Display for Mpi {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{} in {}", self.name, self.bin.display())
+    }
+}
+
+pub fn is_launcher(word: impl AsRef<OsStr>) -> bool {
+    let stem = Path::new(&word).file_stem().and_then(|stem| stem.to_str());
+    matches!(stem, Some("mpirun" | "mpiexec" | "orterun" | "mpirun_rsh"))
 }
 
 fn output(command: &mut Command) -> String {
@@ -121,8 +154,7 @@ mod tests {
 
     #[test]
     fn an_mpich_without_libfabric_is_an_obstacle() {
-        let mut mpi =
-            Mpi { kind: Kind::Mpich, name: String::new(), bin: "/x".into(), foreign_device: None };
+        let mut mpi = Mpi::new(Kind::Mpich, String::new(), "/x".into());
         mpi.refine("MVAPICH Version:  4.1\nMVAPICH Device:  ch4:ucx ofi\n");
         assert_eq!((mpi.name.as_str(), mpi.obstacle()), ("MVAPICH 4.1", None));
         mpi.refine("MPICH Version:    \t4.0.2\nMPICH Device:    \tch4:ucx\n");
@@ -130,10 +162,8 @@ mod tests {
     }
 
     #[test]
-    fn the_launcher_may_follow_a_wrapper() {
-        let position =
-            |line: &str| launcher_position(&Vec::from_iter(line.split(' ').map(Into::into)));
-        assert_eq!(position("time -v /opt/bin/mpiexec.hydra -n 2 ./mpirun"), Some(2));
-        assert_eq!(position("srun ./mpirunner"), None);
+    fn a_launcher_is_known_by_its_whole_name() {
+        assert!(is_launcher("/opt/bin/mpiexec.hydra") && is_launcher("mpirun"));
+        assert!(!is_launcher("./mpirunner"));
     }
 }

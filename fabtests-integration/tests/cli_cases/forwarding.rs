@@ -1,0 +1,62 @@
+//! Open MPI's ranks on another node get rsmlx's variables, however the user forwards their own.
+
+use fabtests_integration::Mpi;
+
+use super::with_mpi_on_two_nodes;
+
+/// `commands` runs `job`, which `with OPTIONS...` gives more options. Each rank must get `MINE`.
+fn reaches_every_rank(mpi: Mpi, commands: &str) {
+    let prelude = r#"
+        PATH=$1/bin:$PATH
+        export MINE=kept
+        job=("${job[@]::${#job[@]}-3}" sh -c 'echo "MINE=$MINE"; exec "$0"' "$2")
+        with() { job=("${job[0]}" "$@" "${job[@]:1}"); }"#;
+    let outcome = with_mpi_on_two_nodes(mpi, "all_pairs", &format!("{prelude}\n{commands}")).run();
+    let stats = outcome.assert_passed().assert_printed("PASS").stats();
+    assert_eq!(stats.each("shm_sent").filter(|&sent| sent > 0).count(), 4, "{outcome}");
+    assert_eq!(outcome.stdout.matches("MINE=kept").count(), 4, "{outcome}");
+}
+
+#[test]
+fn by_option_after_env() {
+    for mpi in [Mpi::OpenMpi4, Mpi::OpenMpi] {
+        reaches_every_rank(mpi, r#"eval "$(rsmlx env)"; with -x MINE; "${job[@]}""#);
+    }
+}
+
+#[test]
+fn by_option_in_a_script_that_run_cannot_see_into() {
+    let commands =
+        r#"with -x MINE; echo "${job[*]@Q}" >"$TMPDIR/job"; rsmlx run -- bash "$TMPDIR/job""#;
+    reaches_every_rank(Mpi::OpenMpi4, commands);
+}
+
+#[test]
+fn by_the_list_in_the_environment() {
+    let commands = r#"OMPI_MCA_mca_base_env_list=MINE rsmlx run -- "${job[@]}""#;
+    reaches_every_rank(Mpi::OpenMpi4, commands);
+}
+
+#[test]
+fn by_the_list_in_the_command() {
+    let commands = r#"with --mca mca_base_env_list MINE; rsmlx run -- "${job[@]}""#;
+    reaches_every_rank(Mpi::OpenMpi4, commands);
+}
+
+#[test]
+fn by_a_tune_file() {
+    let commands =
+        r#"echo "-x MINE" >"$TMPDIR/tune"; with --tune "$TMPDIR/tune"; rsmlx run -- "${job[@]}""#;
+    reaches_every_rank(Mpi::OpenMpi4, commands);
+}
+
+#[test]
+fn by_the_users_parameter_file() {
+    for line in ["-x MINE", "mca_base_env_list = MINE"] {
+        let commands = format!(
+            r#"HOME=$TMPDIR; mkdir ~/.openmpi; echo "{line}" >~/.openmpi/mca-params.conf
+            rsmlx run -- "${{job[@]}}""#
+        );
+        reaches_every_rank(Mpi::OpenMpi4, &commands);
+    }
+}
