@@ -2,8 +2,8 @@
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use engine::Counts;
@@ -22,6 +22,8 @@ pub struct Counter {
     pub workers: Workers,
     /// It counts writes to a region, which can come through any endpoint of the domain.
     pub watches_region: AtomicBool,
+    /// The successes and the errors that the application knows of.
+    seen: [AtomicU64; 2],
     bell: Arc<Bell>,
 }
 
@@ -49,7 +51,7 @@ pub unsafe extern "C" fn open(
 ) -> c_int {
     // SAFETY: the pointers are as fi_cntr(3) says.
     entry(|| unsafe {
-        let (domain, attr) = (Arc::<Domain>::of(domain), argument(attr)?);
+        let (domain, attr) = (Arc::<Domain>::of(domain)?, argument(attr)?);
         require(attr.flags == 0, FI_EBADFLAGS)?;
         require(attr.events == FI_CNTR_EVENTS_COMP, FI_ENOSYS)?;
         let counter = Counter {
@@ -57,6 +59,7 @@ pub unsafe extern "C" fn open(
             counts: Arc::new(engine::Counter::new(domain.threading)),
             workers: Workers::new(domain.threading),
             watches_region: AtomicBool::new(false),
+            seen: Default::default(),
             bell: Bell::new(attr.wait_obj)?,
         };
         Arc::new(counter).publish(fid_cntr { ops: table(&OPS), ..Default::default() }, context, out)
@@ -81,7 +84,12 @@ impl Waitable for Counter {
     }
 
     fn arm(&self) -> Duration {
-        self.counts.arm(&self.bell.clone().into());
+        let Counts { successes, errors } = self.counts.arm(&self.bell.clone().into());
+        // A change since the last read has rung no bell, and must not be slept through.
+        let seen = [self.seen[0].swap(successes, Relaxed), self.seen[1].swap(errors, Relaxed)];
+        if seen != [successes, errors] {
+            return Duration::ZERO;
+        }
         self.driven().arm(&self.bell).min(self.domain.triggers.longest_sleep())
     }
 }
@@ -89,8 +97,11 @@ impl Waitable for Counter {
 unsafe extern "C" fn read<const ERRORS: bool>(counter: *mut fid_cntr) -> u64 {
     guard(|| {
         // SAFETY: this is in a counter's table.
-        let counts = unsafe { Arc::<Counter>::of(counter) }.poll();
-        if ERRORS { counts.errors } else { counts.successes }
+        let Ok(counter) = (unsafe { Arc::<Counter>::of(counter) }) else { return 0 };
+        let counts = counter.poll();
+        let count = if ERRORS { counts.errors } else { counts.successes };
+        counter.seen[usize::from(ERRORS)].store(count, Relaxed);
+        count
     })
 }
 
@@ -100,7 +111,7 @@ unsafe extern "C" fn change<const ERRORS: bool, const ADD: bool>(
 ) -> c_int {
     entry(|| {
         // SAFETY: this is in a counter's table.
-        let counter = unsafe { Arc::<Counter>::of(counter) };
+        let counter = unsafe { Arc::<Counter>::of(counter)? };
         counter.counts.update(|counts| {
             let count = if ERRORS { &mut counts.errors } else { &mut counts.successes };
             *count = if ADD { count.wrapping_add(value) } else { value };
@@ -113,8 +124,7 @@ unsafe extern "C" fn change<const ERRORS: bool, const ADD: bool>(
 unsafe extern "C" fn wait(counter: *mut fid_cntr, threshold: u64, timeout: c_int) -> c_int {
     entry(|| {
         // SAFETY: this is in a counter's table.
-        let counter = unsafe { Arc::<Counter>::of(counter) };
-        require(counter.workers.are_ours(), FI_EOPBADSTATE)?;
+        let counter = unsafe { Arc::<Counter>::of(counter)? };
         let errors = counter.counts.get().errors;
         let attempt = || match counter.poll() {
             counts if counts.successes >= threshold => Some(Ok(())),

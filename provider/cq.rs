@@ -12,8 +12,7 @@ use engine::{Completion, CompletionQueue, Entry, Failure, Nothing, Outlet};
 use libfabric_sys::*;
 
 use crate::domain::Domain;
-use crate::guard::guard;
-use crate::handle::{Object, argument, close, entry, require, table};
+use crate::handle::{Object, argument, close, counted, entry, require, table};
 use crate::wait::{self, Bell, Waitable};
 use crate::worker::Workers;
 use crate::{errno, ops, shared_object};
@@ -63,7 +62,7 @@ pub unsafe extern "C" fn open(
 ) -> c_int {
     // SAFETY: the pointers are as fi_cq(3) says.
     entry(|| unsafe {
-        let (domain, attr) = (Arc::<Domain>::of(domain), argument(attr)?);
+        let (domain, attr) = (Arc::<Domain>::of(domain)?, argument(attr)?);
         require(attr.flags & !FI_AFFINITY == 0, FI_EBADFLAGS)?;
         let stride = match attr.format {
             FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => size_of::<fi_cq_entry>(),
@@ -105,7 +104,7 @@ impl Queue {
             self.workers.pace(true);
             return outlet.filled() as isize;
         }
-        if self.entries.is_empty() && self.workers.are_ours() {
+        if self.entries.is_empty() {
             self.workers.pace(moved);
             return -FI_EAGAIN as isize;
         }
@@ -139,8 +138,7 @@ impl Queue {
         self.workers.pace(moved || read.is_ok());
         match read {
             Ok(count) => count as isize,
-            Err(Nothing::Empty) if self.workers.are_ours() => -FI_EAGAIN as isize,
-            Err(Nothing::Empty) => -FI_EOPBADSTATE as isize,
+            Err(Nothing::Empty) => -FI_EAGAIN as isize,
             Err(Nothing::FailureIsNext) => -FI_EAVAIL as isize,
         }
     }
@@ -159,7 +157,7 @@ impl Waitable for Queue {
 
 unsafe extern "C" fn read(cq: *mut fid_cq, buffer: *mut c_void, count: usize) -> isize {
     // SAFETY: the pointers are as fi_cq(3) says.
-    guard(|| unsafe { Arc::<Queue>::of(cq).read(buffer, count, null_mut()) })
+    counted(|| unsafe { Ok(Arc::<Queue>::of(cq)?.read(buffer, count, null_mut()) as usize) })
 }
 
 #[inline(never)]
@@ -170,7 +168,7 @@ unsafe extern "C" fn read_from(
     sources: *mut fi_addr_t,
 ) -> isize {
     // SAFETY: the pointers are as fi_cq(3) says.
-    guard(|| unsafe { Arc::<Queue>::of(cq).read(buffer, count, sources) })
+    counted(|| unsafe { Ok(Arc::<Queue>::of(cq)?.read(buffer, count, sources) as usize) })
 }
 
 unsafe extern "C" fn wait_and_read(
@@ -194,20 +192,20 @@ unsafe extern "C" fn wait_and_read_from(
     timeout: c_int,
 ) -> isize {
     // SAFETY: the pointers are as fi_cq(3) says.
-    guard(|| unsafe {
-        let (queue, nothing) = (Arc::<Queue>::of(cq), -FI_EAGAIN as isize);
+    counted(|| unsafe {
+        let (queue, nothing) = (Arc::<Queue>::of(cq)?, -FI_EAGAIN as isize);
         let attempt = || {
             let read = read_from(cq, buffer, count, sources);
             (read != nothing || queue.signalled.swap(false, SeqCst)).then_some(read)
         };
-        queue.wait(timeout, attempt).unwrap_or(nothing)
+        Ok(queue.wait(timeout, attempt).unwrap_or(nothing) as usize)
     })
 }
 
 unsafe extern "C" fn signal(cq: *mut fid_cq) -> c_int {
     entry(|| {
         // SAFETY: this is in a queue's table.
-        let queue = unsafe { Arc::<Queue>::of(cq) };
+        let queue = unsafe { Arc::<Queue>::of(cq)? };
         queue.signalled.store(true, SeqCst);
         queue.bell.ring();
         Ok(())
@@ -217,14 +215,11 @@ unsafe extern "C" fn signal(cq: *mut fid_cq) -> c_int {
 unsafe extern "C" fn read_error(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags: u64) -> isize {
     // SAFETY: the pointers are as fi_cq(3) says. The entry is as long as the application's version
     // of it, so it is written field by field.
-    guard(|| unsafe {
-        let queue = Arc::<Queue>::of(cq);
-        if out.is_null() {
-            return -FI_EINVAL as isize;
-        }
-        let Some(Failure { completion, error, overflow }) = queue.entries.read_failure() else {
-            return -FI_EAGAIN as isize;
-        };
+    counted(|| unsafe {
+        let queue = Arc::<Queue>::of(cq)?;
+        require(!out.is_null(), FI_EINVAL)?;
+        let Failure { completion, error, overflow } =
+            queue.entries.read_failure().ok_or(-FI_EAGAIN)?;
         (*out).op_context = completion.context as _;
         (*out).flags = completion.flags.bits();
         (*out).len = completion.len;
@@ -241,6 +236,6 @@ unsafe extern "C" fn read_error(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _fla
         if api >= version(1, 20) {
             (*out).src_addr = completion.source;
         }
-        1
+        Ok(1)
     })
 }

@@ -64,7 +64,7 @@ pub unsafe extern "C" fn open(
             _ => Threading::SHARED,
         };
         let domain = Domain {
-            _fabric: Arc::<Fabric>::of(fabric).clone(),
+            _fabric: Arc::<Fabric>::of(fabric)?.clone(),
             settings: params::settings()?,
             api_version: (*fabric).api_version,
             caps: info.caps,
@@ -73,7 +73,7 @@ pub unsafe extern "C" fn open(
             mr_mode: info::mr_mode_bits((*attr).mr_mode),
             regions: Arc::new(Regions::new(threading)),
             workers: Workers::new(threading),
-            triggers: Triggers::new(threading),
+            triggers: Triggers::default(),
         };
         let fid = fid_domain { ops: table(&OPS), mr: table(&mr::OPS), ..Default::default() };
         Arc::new(domain).publish(fid, context, out)

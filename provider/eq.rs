@@ -12,11 +12,10 @@ use parking_lot::Mutex;
 use transport::{Buffer, Threading};
 
 use crate::fabric::Fabric;
-use crate::guard::guard;
-use crate::handle::{Object, Result, argument, array, close, entry, give, require, table};
+use crate::handle::{Object, argument, array, close, counted, entry, give, require, table};
 use crate::wait::{self, Bell, Waitable};
 use crate::worker::{Worker, Workers};
-use crate::{errno, ops, shared_object};
+use crate::{errno, limits, ops, shared_object};
 
 enum Event {
     /// With its type and bytes.
@@ -34,6 +33,8 @@ pub struct EventQueue {
     pub workers: Workers,
     /// The application may write events of its own.
     writable: bool,
+    /// How many events may wait before it is refused more.
+    size: usize,
     bell: Arc<Bell>,
 }
 
@@ -62,10 +63,11 @@ pub unsafe extern "C" fn open(
         let attr = argument(attr)?;
         require(attr.flags & !(FI_WRITE | FI_AFFINITY) == 0, FI_EBADFLAGS)?;
         let queue = EventQueue {
-            _fabric: Arc::<Fabric>::of(fabric).clone(),
+            _fabric: Arc::<Fabric>::of(fabric)?.clone(),
             events: Mutex::default(),
             workers: Workers::new(Threading::SHARED),
             writable: attr.flags & FI_WRITE != 0,
+            size: attr.size.max(limits::RX_SIZE),
             bell: Bell::new(attr.wait_obj)?,
         };
         Arc::new(queue).publish(fid_eq { ops: table(&OPS), ..Default::default() }, context, out)
@@ -79,13 +81,7 @@ impl EventQueue {
     }
 
     /// Reports the end of a control operation on the object at `handle`.
-    pub fn report(
-        &self,
-        kind: u32,
-        handle: usize,
-        context: usize,
-        result: std::result::Result<(), Error>,
-    ) {
+    pub fn report(&self, kind: u32, handle: usize, context: usize, result: Result<(), Error>) {
         // The fields of an `fi_eq_entry`.
         let entry = [&handle.to_ne_bytes()[..], &context.to_ne_bytes(), &0u64.to_ne_bytes()];
         self.push(match result {
@@ -112,10 +108,6 @@ impl Waitable for EventQueue {
     }
 }
 
-fn length(body: impl FnOnce() -> Result<usize>) -> isize {
-    guard(|| body().map_or_else(|code| code as isize, |len| len as isize))
-}
-
 unsafe extern "C" fn read(
     eq: *mut fid_eq,
     event: *mut u32,
@@ -124,8 +116,8 @@ unsafe extern "C" fn read(
     flags: u64,
 ) -> isize {
     // SAFETY: the pointers are as fi_eq(3) says.
-    length(|| unsafe {
-        let queue = Arc::<EventQueue>::of(eq);
+    counted(|| unsafe {
+        let queue = Arc::<EventQueue>::of(eq)?;
         queue.workers.progress();
         let (mut events, buffer) = (queue.events.lock(), Buffer::new(buffer.cast(), len));
         let Event::Entry(kind, bytes) = events.front().ok_or(-FI_EAGAIN)? else {
@@ -150,18 +142,18 @@ unsafe extern "C" fn wait_and_read(
     flags: u64,
 ) -> isize {
     // SAFETY: the pointers are as fi_eq(3) says.
-    guard(|| unsafe {
+    counted(|| unsafe {
         let nothing = -FI_EAGAIN as isize;
         let attempt = || Some(read(eq, event, buffer, len, flags)).filter(|&read| read != nothing);
-        Arc::<EventQueue>::of(eq).wait(timeout, attempt).unwrap_or(nothing)
+        Ok(Arc::<EventQueue>::of(eq)?.wait(timeout, attempt).unwrap_or(nothing) as usize)
     })
 }
 
 unsafe extern "C" fn read_error(eq: *mut fid_eq, out: *mut fi_eq_err_entry, flags: u64) -> isize {
     // SAFETY: the pointers are as fi_eq(3) says. Only a join fails here, and the entry has not
     // grown since there were collectives.
-    length(|| unsafe {
-        let mut events = Arc::<EventQueue>::of(eq).events.lock();
+    counted(|| unsafe {
+        let mut events = Arc::<EventQueue>::of(eq)?.events.lock();
         let Some(&Event::Failure { handle, context, error }) = events.front() else {
             return Err(-FI_EAGAIN);
         };
@@ -187,9 +179,10 @@ unsafe extern "C" fn write(
     _flags: u64,
 ) -> isize {
     // SAFETY: the pointers are as fi_eq(3) says.
-    length(|| unsafe {
-        let queue = Arc::<EventQueue>::of(eq);
+    counted(|| unsafe {
+        let queue = Arc::<EventQueue>::of(eq)?;
         require(queue.writable, FI_EINVAL)?;
+        require(queue.events.lock().len() < queue.size, FI_EAGAIN)?;
         queue.push(Event::Entry(event, array(buffer.cast::<u8>(), len)?.to_vec()));
         Ok(len)
     })

@@ -48,6 +48,9 @@ fn report(panic: Box<dyn Any + Send>) {
              FI_THREAD_DOMAIN: it has to serialise its calls, or ask for FI_THREAD_SAFE"
         );
     }
+    if panic.is::<transport::Poisoned>() {
+        return log::error!("an endpoint is out of use since an earlier call failed inside rsmlx");
+    }
     let text = panic.downcast_ref::<String>().map(String::as_str);
     let text = text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
     log::error!("a call failed on a bug in rsmlx ({text}); please report it");

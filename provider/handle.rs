@@ -7,7 +7,7 @@ use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use libfabric_sys::{FI_EBUSY, FI_EINVAL, fi_ops, fid};
+use libfabric_sys::{FI_EBUSY, FI_EINVAL, FI_EOPBADSTATE, fi_ops, fid};
 use transport::fork::Owner;
 
 use crate::guard::guard;
@@ -19,6 +19,12 @@ pub type Result<T = ()> = std::result::Result<T, c_int>;
 #[inline(always)]
 pub fn entry(body: impl FnOnce() -> Result) -> c_int {
     guard(|| body().err().unwrap_or(0))
+}
+
+/// Runs the body of an entry point that returns a count or an error.
+#[inline(always)]
+pub fn counted(body: impl FnOnce() -> Result<usize>) -> isize {
+    guard(|| body().map_or_else(|code| code as isize, |count| count as isize))
 }
 
 pub fn require(condition: bool, error: c_int) -> Result {
@@ -121,14 +127,16 @@ pub trait Object: Sized + 'static {
         }
     }
 
-    /// The object through whose own ops table we were called.
+    /// The object through whose own ops table we were called. A forked child may not use what it
+    /// inherited: the memory is not there, and the locks may be held for ever.
     ///
     /// # Safety
     /// `handle` came from [`publish`](Self::publish) for this type, and is not closed within `'a`.
     #[inline(always)]
-    unsafe fn of<'a, F>(handle: *mut F) -> &'a Self {
+    unsafe fn of<'a, F>(handle: *mut F) -> Result<&'a Self> {
         // SAFETY: the caller's promise.
-        unsafe { &(*handle.cast::<Handle<Self>>()).object }
+        let handle = unsafe { &*handle.cast::<Handle<Self>>() };
+        require(handle.owner.is_this_process(), FI_EOPBADSTATE).map(|()| &handle.object)
     }
 
     /// The object behind a `fid` of any kind and provider, if it is one of these.
@@ -137,7 +145,7 @@ pub trait Object: Sized + 'static {
     /// `handle` is null or an open `fid`.
     unsafe fn cast<'a>(handle: *mut fid) -> Option<&'a Self> {
         // SAFETY: the caller's promise, and only our handles of this type have that table.
-        unsafe { std::ptr::eq(handle.as_ref()?.ops, Self::ops()).then(|| Self::of(handle)) }
+        unsafe { std::ptr::eq(handle.as_ref()?.ops, Self::ops()).then(|| Self::of(handle).ok())? }
     }
 }
 

@@ -20,6 +20,7 @@ mod log;
 mod mr;
 mod naming;
 mod params;
+mod statistics;
 mod stubs;
 mod transfer;
 mod trigger;
@@ -54,7 +55,9 @@ const fn decimal(text: &str) -> Result<u32, std::num::ParseIntError> {
 
 static PROVIDER: LazyLock<Provider> = LazyLock::new(|| {
     /// Runs at exit, when thread-locals are gone and other threads may still be inside us.
-    extern "C" fn cleanup() {}
+    extern "C" fn cleanup() {
+        statistics::report_at_exit();
+    }
 
     let table = fi_provider {
         version: VERSION,

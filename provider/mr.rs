@@ -73,20 +73,16 @@ unsafe extern "C" fn register_attr(
     out: *mut *mut fid_mr,
 ) -> c_int {
     // SAFETY: the pointers are as fi_mr(3) says. `fi_mr_attr` has grown, so it is read field by field.
-    unsafe {
-        if attr.is_null() {
-            return -FI_EINVAL;
-        }
-        if Arc::<Domain>::of(domain).api_version >= version(1, 10)
-            && (*attr).iface != FI_HMEM_SYSTEM
-        {
-            return -FI_ENOSYS;
-        }
+    entry(|| unsafe {
+        require(!attr.is_null(), FI_EINVAL)?;
+        let has_kinds = Arc::<Domain>::of(domain)?.api_version >= version(1, 10);
+        require(!has_kinds || (*attr).iface == FI_HMEM_SYSTEM, FI_ENOSYS)?;
         let (iov, count, context) =
             ((*attr).__bindgen_anon_1.mr_iov, (*attr).iov_count, (*attr).context);
         let (access, offset, key) = ((*attr).access, (*attr).offset, (*attr).requested_key);
-        register_vector(domain, iov, count, access, offset, key, flags, out, context)
-    }
+        let code = register_vector(domain, iov, count, access, offset, key, flags, out, context);
+        require(code == 0, -code)
+    })
 }
 
 unsafe extern "C" fn register_vector(
@@ -102,7 +98,7 @@ unsafe extern "C" fn register_vector(
 ) -> c_int {
     // SAFETY: the pointers are as fi_mr(3) says, which also keeps the memory valid until the close.
     entry(|| unsafe {
-        let domain = Arc::<Domain>::of(domain);
+        let domain = Arc::<Domain>::of(domain)?;
         require(count <= MR_IOV_LIMIT, FI_EINVAL)?;
         require(flags & !(FI_RMA_EVENT | FI_HMEM_HOST_ALLOC) == 0, FI_EBADFLAGS)?;
         let (start, len) =
@@ -126,7 +122,7 @@ unsafe extern "C" fn register_vector(
 unsafe extern "C" fn bind(mr: *mut fid, other: *mut fid, flags: u64) -> c_int {
     // SAFETY: this is in a region's table, and `other` is an open object.
     entry(|| unsafe {
-        let mr = MemoryRegion::of(mr);
+        let mr = MemoryRegion::of(mr)?;
         let Some(counter) = Arc::<Counter>::cast(other) else {
             // A region can be reached through every endpoint of its domain already.
             return require(Endpoint::cast(other).is_some(), FI_EINVAL);

@@ -1,9 +1,10 @@
 //! Operations that wait for a counter to reach a threshold.
 //!
 //! They start during a read of any queue or counter of the domain, outside every context's lock,
-//! since the counter and the operation may belong to different endpoints.
+//! since the counter and the operation may belong to different endpoints. A start can block on a
+//! look-up, so it holds no lock that another read or post would wait for.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,39 +12,66 @@ use std::time::Duration;
 
 use engine::Error;
 use libfabric_sys::*;
-use rustc_hash::FxHashMap;
-use transport::{Lock, Threading};
+use parking_lot::Mutex;
 
 use crate::cntr::Counter;
 use crate::endpoint::{Operation, Port};
 use crate::handle::{Object, Result, argument, require};
+use crate::limits::RX_SIZE;
 
 /// Another thread or endpoint may move the counter while a waiter sleeps.
 const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 
+#[derive(Default)]
 pub struct Triggers {
     any: AtomicBool,
-    waiting: Lock<Waiting>,
+    /// Held by the one thread that starts operations, which keeps their order.
+    starting: Mutex<()>,
+    waiting: Mutex<Waiting>,
+}
+
+/// The counter's address, the threshold, and the order of submission.
+type Key = (usize, u64, u64);
+
+struct Deferred {
+    counter: Arc<Counter>,
+    port: Arc<Port>,
+    operation: Operation,
 }
 
 #[derive(Default)]
 struct Waiting {
-    /// By the counter's address.
-    by_counter: FxHashMap<usize, Deferred>,
+    by_key: BTreeMap<Key, Deferred>,
+    /// The same by the port's address and the operation's context.
+    by_owner: BTreeSet<(usize, usize, Key)>,
     submitted: u64,
 }
 
-struct Deferred {
-    counter: Arc<Counter>,
-    /// By threshold, and then by order of submission.
-    operations: BTreeMap<(u64, u64), (Arc<Port>, Operation)>,
+impl Waiting {
+    fn insert(&mut self, key: Key, new: Deferred) {
+        self.by_owner.insert((Arc::as_ptr(&new.port).addr(), new.operation.context(), key));
+        self.by_key.insert(key, new);
+    }
+
+    fn remove(&mut self, key: Key) -> Option<Deferred> {
+        let old = self.by_key.remove(&key)?;
+        self.by_owner.remove(&(Arc::as_ptr(&old.port).addr(), old.operation.context(), key));
+        Some(old)
+    }
+
+    /// Takes the next operation that is due, of the counters from the address `first` on.
+    fn take_due(&mut self, mut first: usize) -> Option<(Key, Deferred)> {
+        loop {
+            let (&key, next) = self.by_key.range((first, 0, 0)..).next()?;
+            if key.1 <= next.counter.counts.get().successes {
+                return Some((key, self.remove(key)?));
+            }
+            first = key.0 + 1;
+        }
+    }
 }
 
 impl Triggers {
-    pub fn new(threading: Threading) -> Self {
-        Self { any: AtomicBool::new(false), waiting: Lock::new(threading, Waiting::default()) }
-    }
-
     /// # Safety
     /// The operation's context is null or a `fi_triggered_context`.
     pub unsafe fn defer(&self, port: &Arc<Port>, operation: Operation) -> Result {
@@ -56,12 +84,10 @@ impl Triggers {
         };
         require(Arc::ptr_eq(&counter.domain, &port.domain), FI_EDOMAIN)?;
         let mut waiting = self.waiting.lock();
+        require(waiting.by_key.len() < RX_SIZE, FI_EAGAIN)?;
         waiting.submitted += 1;
-        let order = waiting.submitted;
-        let deferred = waiting.by_counter.entry(Arc::as_ptr(counter).addr());
-        let deferred = deferred
-            .or_insert_with(|| Deferred { counter: counter.clone(), operations: BTreeMap::new() });
-        deferred.operations.insert((threshold, order), (port.clone(), operation));
+        let key = (Arc::as_ptr(counter).addr(), threshold, waiting.submitted);
+        waiting.insert(key, Deferred { counter: counter.clone(), port: port.clone(), operation });
         self.any.store(true, Relaxed);
         drop(waiting);
         self.fire();
@@ -76,41 +102,35 @@ impl Triggers {
 
     #[cold]
     fn fire_due(&self) -> bool {
-        let (mut waiting, mut fired) = (self.waiting.lock(), false);
-        waiting.by_counter.retain(|_, Deferred { counter, operations }| {
-            while let Some(next) = operations.first_entry()
-                && next.key().0 <= counter.counts.get().successes
-            {
-                let (port, operation) = next.get();
-                match port.start(operation) {
-                    Err(Error::Again) => break,
-                    Err(error) => port.report_failure(operation, error),
-                    Ok(()) => {}
+        let Some(_alone) = self.starting.try_lock() else { return false };
+        let (mut first, mut fired) = (0, false);
+        let take_due = |first| self.waiting.lock().take_due(first);
+        while let Some((key, due)) = take_due(first) {
+            first = key.0;
+            match due.port.start(&due.operation) {
+                Err(Error::Again) => {
+                    self.waiting.lock().insert(key, due);
+                    first += 1;
+                    continue;
                 }
-                next.remove();
-                fired = true;
+                Err(error) => due.port.report_failure(&due.operation, error),
+                Ok(()) => {}
             }
-            !operations.is_empty()
-        });
-        self.any.store(!waiting.by_counter.is_empty(), Relaxed);
+            fired = true;
+        }
+        let waiting = self.waiting.lock();
+        self.any.store(!waiting.by_key.is_empty(), Relaxed);
         fired
     }
 
-    /// Takes back the operations of `port` that `unwanted` picks.
-    pub fn withdraw(
-        &self,
-        port: &Arc<Port>,
-        unwanted: impl Fn(&Operation) -> bool,
-    ) -> Vec<Operation> {
-        let mut withdrawn = Vec::new();
-        self.waiting.lock().by_counter.retain(|_, Deferred { operations, .. }| {
-            let picked = operations.extract_if(.., |_, (owner, operation)| {
-                Arc::ptr_eq(owner, port) && unwanted(operation)
-            });
-            withdrawn.extend(picked.map(|(_, (_, operation))| operation));
-            !operations.is_empty()
-        });
-        withdrawn
+    /// Takes back an operation of `port` that has `context`, or any if that is `None`.
+    pub fn withdraw(&self, port: &Arc<Port>, context: Option<usize>) -> Option<Operation> {
+        // A port that closes must not be left with an operation that is being started.
+        let _alone = context.is_none().then(|| self.starting.lock());
+        let (mut waiting, port) = (self.waiting.lock(), Arc::as_ptr(port).addr());
+        let found = *waiting.by_owner.range((port, context.unwrap_or(0), (0, 0, 0))..).next()?;
+        let is_wanted = found.0 == port && context.is_none_or(|context| context == found.1);
+        Some(is_wanted.then(|| waiting.remove(found.2))??.operation)
     }
 
     pub fn longest_sleep(&self) -> Duration {

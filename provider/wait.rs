@@ -165,7 +165,7 @@ where
 {
     // SAFETY: this is in the table of `T`, and `arg` is as fi_cq(3) says for each command.
     entry(|| unsafe {
-        let bell = Arc::<T>::of(handle).bell();
+        let bell = Arc::<T>::of(handle)?.bell();
         match command {
             FI_GETWAITOBJ => give(arg.cast(), bell.kind),
             FI_GETWAIT if bell.kind != FI_WAIT_FD => Err(-FI_ENODATA),

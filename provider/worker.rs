@@ -1,7 +1,5 @@
 //! An engine context on its real transports, and driving sets of them.
 
-use std::fmt::Write as _;
-use std::io::Write as _;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
@@ -11,13 +9,12 @@ use engine::{Config, Outlet, Receives, Regions};
 use libfabric_sys::{FI_ENODEV, FI_ENOSPC};
 use settings::Settings;
 use shm_backend::Shm;
-use transport::fork::Owner;
-use transport::{Fault, Identity, Lock, Mux, Threading, crowd};
+use transport::{Fault, Identity, Lock, Mux, Poisonable, Threading, crowd};
 use verbs_backend::Verbs;
 
-use crate::errno;
 use crate::handle::Result;
 use crate::wait::{Alarm, Bell};
+use crate::{errno, statistics};
 
 pub type Transports = Mux<Shm, Verbs>;
 pub type Context = engine::Context<Transports>;
@@ -56,8 +53,7 @@ pub fn open_transports(who: Identity, settings: &Settings) -> Result<Transports>
 pub struct Worker {
     /// `FI_SEND` and `FI_RECV`, once the endpoint is enabled for them.
     permits: AtomicU64,
-    owner: Owner,
-    pub context: Lock<Context>,
+    pub context: Poisonable<Context>,
     alarm: Arc<Alarm>,
 }
 
@@ -73,7 +69,6 @@ impl Worker {
         let receives = Arc::new(Lock::new(unsafe { Threading::serialised() }, Receives::default()));
         Arc::new(Self {
             permits: AtomicU64::new(0),
-            owner: Owner::this_process(),
             context: Lock::new(threading, Context::new(who, transports, config, regions, receives)),
             alarm: Arc::default(),
         })
@@ -81,39 +76,27 @@ impl Worker {
 
     #[inline(always)]
     pub fn permits(&self, direction: u64) -> bool {
-        self.permits.load(Relaxed) & direction != 0 && self.is_ours()
+        self.permits.load(Relaxed) & direction != 0
     }
 
     pub fn permit(&self, directions: u64) {
         self.permits.store(directions, Relaxed);
     }
 
-    /// False in a forked child, which has none of the transports' memory.
-    #[inline(always)]
-    pub fn is_ours(&self) -> bool {
-        self.owner.is_this_process()
-    }
-
     /// True if anything moved. A context that another thread holds is left to that thread.
     #[inline(always)]
     pub fn progress(&self) -> bool {
-        self.is_ours() && self.context.try_lock().is_some_and(|mut context| context.progress())
+        self.context.try_lock().is_some_and(|mut context| context.progress())
     }
 
     #[inline(always)]
     fn progress_into(&self, outlet: &mut Outlet) -> bool {
-        if !self.is_ours() {
-            return false;
-        }
         let Some(mut context) = self.context.try_lock() else { return false };
         context.progress_into(outlet)
     }
 
     /// Has `bell` rung when there is work, and returns the longest safe sleep.
     pub fn arm(&self, bell: &Arc<Bell>) -> Duration {
-        if !self.is_ours() {
-            return Duration::MAX;
-        }
         self.alarm.add(bell);
         self.context.lock().arm(&self.alarm.clone().into())
     }
@@ -123,10 +106,7 @@ impl Worker {
         let mut context = self.context.lock();
         context.close(Instant::now() + settings.close_timeout);
         if settings.stats {
-            let mut line = String::from("rsmlx:");
-            context.counters(&mut |name, value| _ = write!(line, " {name}={value}"));
-            // One write, so that the lines of ranks do not mix. Nowhere is left to report a failure.
-            let _ = std::io::stderr().write_all((line + "\n").as_bytes());
+            statistics::report(&context);
         }
     }
 }
@@ -136,22 +116,11 @@ pub struct Workers {
     list: Lock<Vec<Arc<Worker>>>,
     /// Polls in a row that found nothing. Threads may lose each other's updates without harm.
     idle: AtomicU32,
-    owner: Owner,
 }
 
 impl Workers {
     pub fn new(threading: Threading) -> Self {
-        Self {
-            list: Lock::new(threading, Vec::new()),
-            idle: AtomicU32::new(0),
-            owner: Owner::this_process(),
-        }
-    }
-
-    /// False in a forked child, where they will never move again.
-    #[inline(always)]
-    pub fn are_ours(&self) -> bool {
-        self.owner.is_this_process()
+        Self { list: Lock::new(threading, Vec::new()), idle: AtomicU32::new(0) }
     }
 
     pub fn add(&self, worker: &Arc<Worker>) {
@@ -166,10 +135,7 @@ impl Workers {
     }
 
     pub fn for_each(&self, mut visit: impl FnMut(&mut Context)) {
-        let list = self.list.lock();
-        list.iter()
-            .filter(|worker| worker.is_ours())
-            .for_each(|one| visit(&mut one.context.lock()));
+        self.list.lock().iter().for_each(|worker| visit(&mut worker.context.lock()));
     }
 
     /// True if anything moved.

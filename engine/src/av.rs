@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::hash::BuildHasher;
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -210,9 +211,11 @@ impl AddressVector {
         (first..self.extent(table)).filter_map(|index| Some((index, self.name_in(table, index)?)))
     }
 
-    /// The indices in use, in order.
-    pub fn indices(&self) -> Vec<u64> {
-        self.names(&self.table(), 0).map(|(index, _)| index as u64).collect()
+    /// The indices in use within `range`, in order.
+    pub fn indices(&self, range: RangeInclusive<u64>) -> Vec<u64> {
+        let table = self.table();
+        let all = self.names(&table, *range.start() as usize).map(|(index, _)| index as u64);
+        all.take_while(|index| range.contains(index)).collect()
     }
 
     /// Records that the endpoint at `socket` is `address`.

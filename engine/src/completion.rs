@@ -212,6 +212,7 @@ pub struct Reporter {
     counters: [Option<Arc<Counter>>; 6],
     /// The finished [`Flags::COLLECTIVE`] messages.
     pub(crate) internal: VecDeque<Event>,
+    pub(crate) failures: u64,
 }
 
 impl Reporter {
@@ -270,6 +271,7 @@ impl Reporter {
 
     #[cold]
     pub(crate) fn failed(&mut self, completion: Completion, error: Error, overflow: usize) {
+        self.failures += 1;
         if completion.flags.contains(Flags::COLLECTIVE) {
             return self.collective_event(completion.context, Err(error));
         }

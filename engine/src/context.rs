@@ -276,6 +276,10 @@ impl<T: Transport> Context<T> {
         }
     }
 
+    pub fn has_had_peers(&self) -> bool {
+        self.core.links.get(Peer(0)).is_some()
+    }
+
     /// Reports each statistic by name.
     pub fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
         let Stats {

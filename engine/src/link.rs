@@ -36,6 +36,8 @@ pub(crate) struct Link {
     pub throttled: bool,
     /// We have asked the same of the peer.
     pub throttling: bool,
+    /// The application has sent to it.
+    pub is_addressed: bool,
     /// The peer has been told our socket name.
     pub aliased: bool,
     /// It is in `Links::ready`.

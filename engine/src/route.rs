@@ -199,6 +199,7 @@ impl<T: Transport> Context<T> {
             return Err(Error::UnknownAddress);
         }
         let peer = self.connect(&address)?;
+        self.core.links[peer].is_addressed = true;
         if let Some((socket, name)) = self.core.routes.alias
             && !self.core.links[peer].aliased
         {

@@ -10,7 +10,7 @@ use transport::{Fault, Identity, Peer, Transport};
 use crate::context::Core;
 use crate::flags::Space;
 use crate::link::Answer;
-use crate::{Context, Error, Outlet};
+use crate::{Context, Error, Flags, Outlet};
 
 const POLLS_PER_LOOK: u32 = 256;
 /// A stream that stands still for this long has a sender that is not polling.
@@ -189,6 +189,7 @@ impl Core {
 
     #[cold]
     pub fn on_lost(&mut self, peer: Peer, cause: Fault) {
+        let failures = self.reporter.failures;
         if self.links.get(peer).is_some_and(|link| link.open + link.held + link.passive != 0) {
             self.fail_transfers(peer, cause.into());
         }
@@ -202,6 +203,12 @@ impl Core {
         self.routes.depart(link.who, cause);
         self.av.retire(link.who.endpoint);
         self.fail_receives_from(link.who.endpoint, cause);
+        // A launcher sees a process end, but not a path. If injects were all that was lost, an MPI
+        // that waits in a receive from any source would hear nothing.
+        let lives = !matches!(cause, Fault::Closed | Fault::Died | Fault::Gone);
+        if lives && link.is_addressed && self.reporter.failures == failures {
+            self.reporter.finished(0, Flags::SEND, Err(cause.into()));
+        }
     }
 
     fn log_loss(&self, who: Identity, cause: Fault) {

@@ -20,12 +20,16 @@ fn diagnosis(command: &str) -> Job {
 
 /// One rank on each host, whose environment holds only what the launcher forwards.
 fn across_hosts(mpi: Mpi, flags: &str) -> Job {
+    program_across_hosts(mpi, flags, "all_pairs")
+}
+
+fn program_across_hosts(mpi: Mpi, flags: &str, program: &str) -> Job {
     let hosts = match mpi {
         Mpi::OpenMpi | Mpi::OpenMpi4 => "--host host1,host2",
         _ => "-iface eth0 -hosts host1,host2 -ppn 1",
     };
-    as_a_user(&format!(r#"rsmlx run {flags} -- "$1/bin/mpirun" {hosts} -n 2 "$2""#))
-        .args([installed(mpi.name()), mpi.program("all_pairs")])
+    as_a_user(&format!(r#"rsmlx run {flags} -- "$1/bin/mpirun" {hosts} -n 2 "${{@:2}}""#))
+        .args([installed(mpi.name()), mpi.program(program)])
 }
 
 fn assert_both_ranks_used_the_network(outcome: &Outcome) {
@@ -155,4 +159,29 @@ fn qualification_passes_on_a_healthy_link_and_fails_on_a_dead_one() {
     let outcomes = lab::run("cli-qualify", &[qualify.clone(), drop_packets("true", ""), qualify]);
     assert_ends(&outcomes[0], 0, &["passed  all_pairs-ud", "passed  all_pairs-rc"]);
     assert_ends(&outcomes[2], 1, &["FAILED  ping"]);
+}
+
+/// Each job sends one short message that is lost on the way, and then waits for any source.
+fn assert_jobs_end_without_a_path(name: &str, jobs: &[(Mpi, &str)]) {
+    let cut_off = jobs.iter().map(|&(mpi, flags)| {
+        let job = program_across_hosts(mpi, flags, "unreachable").args(["--call", "any"]);
+        job.env("FI_RSMLX_PEER_TIMEOUT", "3s")
+    });
+    let jobs: Vec<_> = [drop_packets("true", "")].into_iter().chain(cut_off).collect();
+    for outcome in &lab::run(name, &jobs)[1..] {
+        outcome.assert_printed(" on host1)").assert_printed(" on host2)");
+        assert!(!matches!(outcome.status, Some(0 | 124)), "{outcome}");
+    }
+}
+
+#[test]
+fn a_host_that_cannot_be_reached_ends_the_job_and_both_hosts_are_named() {
+    assert_jobs_end_without_a_path("cut-off", &[(Mpi::Intel, ""), (Mpi::OpenMpi4, "--mpi-shm")]);
+}
+
+#[test]
+#[ignore = "10 jobs under emulation take minutes"]
+fn so_it_is_under_each_mpi_with_and_without_its_own_shared_memory() {
+    let jobs = Mpi::ALL.map(|mpi| [(mpi, ""), (mpi, "--mpi-shm")]);
+    assert_jobs_end_without_a_path("cut-off-mpis", jobs.as_flattened());
 }

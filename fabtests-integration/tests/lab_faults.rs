@@ -5,7 +5,7 @@ use std::env;
 use fabtests_integration::{Job, Outcome, lab};
 
 /// Every program that has a case which suits the lab.
-const PROGRAMS: [&str; 15] = [
+const PROGRAMS: [&str; 16] = [
     "av",
     "completions",
     "messages",
@@ -16,6 +16,7 @@ const PROGRAMS: [&str; 15] = [
     "scale",
     "buffers",
     "deaths",
+    "departures",
     "guest",
     "floods",
     "network",
@@ -65,6 +66,24 @@ fn sixty_four_ranks_can_rush_one_that_sleeps() {
     let job = scaled_down("floods", "many_ranks_can_rush_one_that_sleeps", "ud,rc");
     let job = job.env("RSMLX_TEST_RANKS", "64").env("RSMLX_TEST_PATIENCE", "600");
     lab::run_passing("rush", &[job])[0].assert_zero("shm_sent").assert_counted("ud_sent");
+}
+
+#[test]
+fn match_completion_and_user_ids_hold_on_ud_and_on_rc() {
+    let cases = [
+        ("completions", "match_complete_waits_for_a_receive_at_every_size"),
+        (
+            "completions",
+            "match_complete_holds_for_injected_claimed_truncated_and_discarded_messages",
+        ),
+        ("av", "an_id_given_at_insertion_names_the_source_until_the_address_is_removed"),
+        ("av", "a_vector_opened_for_ids_names_no_source_until_it_is_given_one"),
+    ];
+    let jobs =
+        ["ud", "ud,rc"].map(|paths| cases.map(|(file, case)| scaled_down(file, case, paths)));
+    for outcome in lab::run_passing("levels", jobs.as_flattened()) {
+        outcome.assert_zero("shm_sent").assert_counted("ud_sent");
+    }
 }
 
 #[test]

@@ -25,6 +25,23 @@ macro_rules! under {
             }
 
             #[test]
+            fn each_rank_prints_one_line_of_counters_and_none_of_zeros() {
+                let outcome = run(Job::mpi($mpi, 3, "all_pairs"), "all_pairs");
+                let used: Vec<_> = outcome.stats().each("shm_sent").map(|sent| sent > 0).collect();
+                assert_eq!(used, [true; 3], "{outcome}");
+            }
+
+            #[test]
+            fn a_peer_in_another_ipc_namespace_ends_the_job_and_is_named() {
+                for call in ["any", "long", "receive", "barrier"] {
+                    let job = Job::mpi_command($mpi, 2, "unshare").arg("--ipc");
+                    let outcome = job.arg($mpi.program("unreachable")).args(["--call", call]).run();
+                    outcome.assert_printed("(process ").assert_printed("another IPC namespace");
+                    assert!(!matches!(outcome.status, Some(0 | 124)), "{outcome}");
+                }
+            }
+
+            #[test]
             fn messages_arrive_whole_and_in_order_between_two_ranks() {
                 passes($mpi, 2, "p2p");
             }

@@ -50,7 +50,7 @@ pub unsafe extern "C" fn open(
 ) -> c_int {
     // SAFETY: the pointers are as fi_av(3) says.
     entry(|| unsafe {
-        let domain = Arc::<Domain>::of(domain);
+        let domain = Arc::<Domain>::of(domain)?;
         let attr = attr.as_mut().ok_or(-FI_EINVAL)?;
         require(attr.flags & !(FI_SYMMETRIC | FI_READ | FI_AV_USER_ID) == 0, FI_EBADFLAGS)?;
         require((0..=16).contains(&attr.rx_ctx_bits) && attr.type_ <= FI_AV_TABLE, FI_EINVAL)?;
@@ -145,7 +145,7 @@ unsafe extern "C" fn insert(
 ) -> c_int {
     // SAFETY: the pointers are as fi_av(3) says.
     let insert = || unsafe {
-        let av = Arc::<AddressVector>::of(av);
+        let av = Arc::<AddressVector>::of(av)?;
         let format = av.domain.format;
         let bytes =
             array(addresses.cast::<u8>(), count.checked_mul(format.len()).ok_or(-FI_EINVAL)?)?;
@@ -172,7 +172,7 @@ unsafe extern "C" fn remove(
     // SAFETY: the pointers are as fi_av(3) says.
     entry(|| unsafe {
         require(flags == 0, FI_EBADFLAGS)?;
-        let av = Arc::<AddressVector>::of(av);
+        let av = Arc::<AddressVector>::of(av)?;
         require(!av.read_only, FI_EACCES)?;
         // One bad index does not keep the others in.
         let results = array(indices, count)?.iter().map(|&index| av.remove_one(index));
@@ -188,7 +188,7 @@ unsafe extern "C" fn set_user_id(
 ) -> c_int {
     entry(|| {
         // SAFETY: this is in an address vector's table.
-        let table = &unsafe { Arc::<AddressVector>::of(av) }.table;
+        let table = &unsafe { Arc::<AddressVector>::of(av)? }.table;
         require(flags == 0, FI_EBADFLAGS)?;
         require(table.needs_user_ids, FI_EINVAL)?;
         table.set_user_id(index, id).map_err(errno::code)
@@ -203,7 +203,7 @@ unsafe extern "C" fn lookup(
 ) -> c_int {
     // SAFETY: the pointers are as fi_av(3) says.
     entry(|| unsafe {
-        let av = Arc::<AddressVector>::of(av);
+        let av = Arc::<AddressVector>::of(av)?;
         let name = av.table.name(index).map_err(errno::code)?;
         give_bytes(address, len, &av.domain.format.encode(name).map_err(errno::code)?).map(drop)
     })
@@ -217,7 +217,7 @@ unsafe extern "C" fn straddr(
 ) -> *const c_char {
     // SAFETY: the pointers are as fi_av(3) says.
     let describe = || unsafe {
-        let format = Arc::<AddressVector>::of(av).domain.format;
+        let format = Arc::<AddressVector>::of(av)?.domain.format;
         let name = format.decode(array(address.cast(), format.len())?);
         let text = name.map_or_else(|cause| cause.to_string(), naming::straddr);
         errno::give_text(buffer, *argument(len)?, text.as_bytes());

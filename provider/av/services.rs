@@ -36,7 +36,7 @@ pub unsafe extern "C" fn insert_range(
 ) -> c_int {
     // SAFETY: the pointers are as fi_av(3) says.
     let insert = || unsafe {
-        let av = Arc::<AddressVector>::of(av);
+        let av = Arc::<AddressVector>::of(av)?;
         require(!node.is_null(), FI_EINVAL)?;
         let node = CStr::from_ptr(node).to_str().map_err(|_| -FI_EINVAL)?;
         let service = (!service.is_null()).then(|| CStr::from_ptr(service));

@@ -33,7 +33,7 @@ pub struct Groups(Mutex<FxHashMap<fi_addr_t, Group>>);
 
 impl Port {
     pub fn group(&self, address: fi_addr_t) -> Result<Group> {
-        if let Some(joined) = self.groups.0.lock().get(&address).filter(|_| self.worker.is_ours()) {
+        if let Some(joined) = self.groups.0.lock().get(&address) {
             return Ok(joined.clone());
         }
         self.check_collective()?;
@@ -88,7 +88,7 @@ pub unsafe extern "C" fn join(
         // Without this flag the call is for multicast.
         require(flags & FI_COLLECTIVE != 0, FI_ENOSYS)?;
         require(flags & !(FI_COLLECTIVE | FI_SEND | FI_RECV) == 0, FI_EBADFLAGS)?;
-        let port = &Endpoint::of(endpoint).port;
+        let port = &Endpoint::of(endpoint)?.port;
         let set = argument(wanted.cast::<fi_collective_addr>())?.set;
         let group = port.group(Set::cast(set.cast_mut().cast()).ok_or(-FI_EINVAL)?.address)?;
         let events = port.bound.lock().events.clone().ok_or(-FI_ENOEQ)?;

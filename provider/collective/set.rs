@@ -1,5 +1,6 @@
 //! Address vector sets: ordered lists of indices, with no index twice. All of it is local.
 
+use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
@@ -22,24 +23,28 @@ pub struct Sets(Mutex<FxHashMap<fi_addr_t, Members>>);
 
 impl Sets {
     pub fn members(&self, address: fi_addr_t) -> Option<Vec<u64>> {
-        self.0.lock().get(&address).map(|members| members.order.clone())
+        self.0.lock().get(&address).map(|members| members.order.values().copied().collect())
     }
 }
 
 #[derive(Default)]
 struct Members {
-    order: Vec<u64>,
-    present: FxHashSet<u64>,
+    /// The indices by the number of their insertion, and the reverse.
+    order: BTreeMap<u64, u64>,
+    numbers: FxHashMap<u64, u64>,
 }
 
 impl Members {
-    fn append(&mut self, indices: impl IntoIterator<Item = u64>) {
-        self.order.extend(indices.into_iter().filter(|&index| self.present.insert(index)));
+    /// False if it is a member already.
+    fn append(&mut self, index: u64) -> bool {
+        let number = self.order.last_key_value().map_or(0, |(last, _)| last + 1);
+        let is_new = *self.numbers.entry(index).or_insert(number) == number;
+        self.order.extend(is_new.then_some((number, index)));
+        is_new
     }
 
-    fn retain(&mut self, keep: impl Fn(&u64) -> bool) {
-        self.order.retain(&keep);
-        self.present.retain(keep);
+    fn remove(&mut self, index: u64) -> bool {
+        self.numbers.remove(&index).and_then(|number| self.order.remove(&number)).is_some()
     }
 }
 
@@ -88,12 +93,12 @@ pub unsafe extern "C" fn open(
 ) -> c_int {
     // SAFETY: the pointers are as fi_av_set(3) says.
     entry(|| unsafe {
-        let (av, attr) = (Arc::<AddressVector>::of(av), argument(attr)?);
+        let (av, attr) = (Arc::<AddressVector>::of(av)?, argument(attr)?);
         require(attr.flags & !(FI_UNIVERSE | KINDS) == 0, FI_EBADFLAGS)?;
         require(attr.comm_key_size == 0, FI_EOPNOTSUPP)?;
         let first = first_members(av, attr)?;
         let set = Set { av: av.clone(), address: super::fresh_address() };
-        set.edit(|members| members.append(first));
+        set.edit(|members| first.into_iter().for_each(|index| _ = members.append(index)));
         set.publish(fid_av_set { ops: table(&OPS), ..Default::default() }, context, out)
     })
 }
@@ -101,14 +106,13 @@ pub unsafe extern "C" fn open(
 fn first_members(av: &AddressVector, attr: &fi_av_set_attr) -> Result<Vec<u64>> {
     let &fi_av_set_attr { start_addr: start, end_addr: end, stride, flags, .. } = attr;
     if flags & FI_UNIVERSE != 0 {
-        return Ok(av.table.indices());
+        return Ok(av.table.indices(0..=u64::MAX));
     } else if [start, end] == [FI_ADDR_NOTAVAIL; 2] {
         return Ok(Vec::new());
     }
     require(start <= end && end != FI_ADDR_NOTAVAIL && stride > 0, FI_EINVAL)?;
-    let chosen =
-        |index: &u64| (start..=end).contains(index) && (index - start).is_multiple_of(stride);
-    Ok(av.table.indices().into_iter().filter(chosen).collect())
+    let chosen = |index: &u64| (index - start).is_multiple_of(stride);
+    Ok(av.table.indices(start..=end).into_iter().filter(chosen).collect())
 }
 
 /// The members of `other`, which must be a set of the same address vector as `set`.
@@ -121,8 +125,10 @@ unsafe fn operand(set: &Set, other: *const fid_av_set) -> Result<Vec<u64>> {
 unsafe extern "C" fn union(set: *mut fid_av_set, other: *const fid_av_set) -> c_int {
     // SAFETY: the pointers are as fi_av_set(3) says.
     entry(|| unsafe {
-        let set = Set::of(set);
-        operand(set, other).map(|others| set.edit(|members| members.append(others)))
+        let set = Set::of(set)?;
+        let others = operand(set, other)?;
+        set.edit(|members| others.into_iter().for_each(|index| _ = members.append(index)));
+        Ok(())
     })
 }
 
@@ -133,9 +139,12 @@ unsafe extern "C" fn filter<const COMMON: bool>(
 ) -> c_int {
     // SAFETY: the pointers are as fi_av_set(3) says.
     entry(|| unsafe {
-        let set = Set::of(set);
+        let set = Set::of(set)?;
         let others = FxHashSet::from_iter(operand(set, other)?);
-        set.edit(|members| members.retain(|index| others.contains(index) == COMMON));
+        set.edit(|members| {
+            members.order.retain(|_, index| others.contains(index) == COMMON);
+            members.numbers.retain(|index, _| others.contains(index) == COMMON);
+        });
         Ok(())
     })
 }
@@ -143,26 +152,20 @@ unsafe extern "C" fn filter<const COMMON: bool>(
 unsafe extern "C" fn insert(set: *mut fid_av_set, index: fi_addr_t) -> c_int {
     entry(|| {
         // SAFETY: this is in a set's table.
-        let set = unsafe { Set::of(set) };
+        let set = unsafe { Set::of(set)? };
         set.av.table.name(index).map_err(errno::code)?;
-        set.edit(|members| {
-            require(!members.present.contains(&index), FI_EINVAL).map(|()| members.append([index]))
-        })
+        require(set.edit(|members| members.append(index)), FI_EINVAL)
     })
 }
 
 unsafe extern "C" fn remove(set: *mut fid_av_set, index: fi_addr_t) -> c_int {
     entry(|| {
         // SAFETY: this is in a set's table.
-        unsafe { Set::of(set) }.edit(|members| {
-            require(members.present.remove(&index), FI_EINVAL)?;
-            members.order.retain(|&member| member != index);
-            Ok(())
-        })
+        require(unsafe { Set::of(set) }?.edit(|members| members.remove(index)), FI_EINVAL)
     })
 }
 
 unsafe extern "C" fn address(set: *mut fid_av_set, out: *mut fi_addr_t) -> c_int {
     // SAFETY: the pointers are as fi_av_set(3) says.
-    entry(|| unsafe { give(out, Set::of(set).address) })
+    entry(|| unsafe { give(out, Set::of(set)?.address) })
 }

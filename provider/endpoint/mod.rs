@@ -192,7 +192,7 @@ pub unsafe extern "C" fn open(
 ) -> c_int {
     // SAFETY: the pointers are as fi_endpoint(3) says.
     entry(|| unsafe {
-        let (domain, info) = (Arc::<Domain>::of(domain), argument(info)?);
+        let (domain, info) = (Arc::<Domain>::of(domain)?, argument(info)?);
         let attributes = Attributes::read(domain, info)?;
         let worker = attributes.open_worker(domain, Identity::fresh())?;
         let naming = Naming::open(domain, info, worker.context.lock().address())?;
@@ -207,7 +207,7 @@ pub unsafe extern "C" fn open(
 unsafe extern "C" fn bind(endpoint: *mut fid, other: *mut fid, flags: u64) -> c_int {
     // SAFETY: this is in an endpoint's table, and `other` is an open object.
     entry(|| unsafe {
-        let port = &Endpoint::of(endpoint).port;
+        let port = &Endpoint::of(endpoint)?.port;
         let mut bound = port.bound.lock();
         if let Some(events) = Arc::<EventQueue>::cast(other) {
             return set_once(&mut bound.events, events);
@@ -285,7 +285,7 @@ impl Port {
     /// A collective's messages must end at the context that runs it, which sharing would not allow.
     pub fn check_collective(&self) -> Result {
         let bound = self.bound.lock();
-        require(bound.enabled && self.worker.is_ours(), FI_EOPBADSTATE)?;
+        require(bound.enabled, FI_EOPBADSTATE)?;
         let alone = matches!(self.role, Role::Plain(_)) && bound.shared_receive.is_none();
         require(alone && self.caps & self.domain.caps & FI_COLLECTIVE != 0, FI_EOPNOTSUPP)
     }
@@ -322,7 +322,7 @@ impl Port {
 
     fn close(self: &Arc<Self>) {
         self.worker.permit(0);
-        self.domain.triggers.withdraw(self, |_| true);
+        while self.domain.triggers.withdraw(self, None).is_some() {}
         let bound = std::mem::take(&mut *self.bound.lock());
         bound
             .drivers()

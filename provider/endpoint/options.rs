@@ -21,7 +21,7 @@ pub static OPS: fi_ops_ep = ops!(fi_ops_ep {
 pub unsafe extern "C" fn control(handle: *mut fid, command: c_int, arg: *mut c_void) -> c_int {
     // SAFETY: this is in an endpoint's table, and `arg` is as fi_endpoint(3) says for each command.
     entry(|| unsafe {
-        let endpoint = Endpoint::of(handle);
+        let endpoint = Endpoint::of(handle)?;
         match command {
             FI_ENABLE => endpoint.port.enable(),
             FI_GETOPSFLAG => match *argument(arg.cast::<u64>())? & (FI_TRANSMIT | FI_RECV) {
@@ -71,11 +71,8 @@ impl Endpoint {
 unsafe extern "C" fn cancel(handle: *mut fid, context: *mut c_void) -> isize {
     let result = entry(|| {
         // SAFETY: this is in an endpoint's table.
-        let (port, context) = (unsafe { &Endpoint::of(handle).port }, context as usize);
-        require(port.worker.is_ours(), FI_EOPBADSTATE)?;
-        for operation in
-            port.domain.triggers.withdraw(port, |operation| operation.context() == context)
-        {
+        let (port, context) = (unsafe { &Endpoint::of(handle)?.port }, context as usize);
+        while let Some(operation) = port.domain.triggers.withdraw(port, Some(context)) {
             port.report_failure(&operation, Error::Canceled);
         }
         port.reporter().context.lock().cancel(context);
@@ -106,7 +103,7 @@ unsafe extern "C" fn get_option(
     // SAFETY: the pointers are as fi_endpoint(3) says.
     entry(|| unsafe {
         require(level == FI_OPT_ENDPOINT, FI_ENOPROTOOPT)?;
-        let context = Endpoint::of(handle).worker.context.lock();
+        let context = Endpoint::of(handle)?.worker.context.lock();
         let size = match option {
             FI_OPT_MIN_MULTI_RECV => context.receives().lock().min_multi_receive,
             _ => limit(option)?,
@@ -129,7 +126,7 @@ unsafe extern "C" fn set_option(
             require(len == size_of::<usize>(), FI_EINVAL)
                 .and_then(|()| argument(value.cast::<usize>()).copied())
         };
-        let context = Endpoint::of(handle).worker.context.lock();
+        let context = Endpoint::of(handle)?.worker.context.lock();
         match option {
             FI_OPT_MIN_MULTI_RECV => context.receives().lock().min_multi_receive = size()?,
             // We make no CUDA calls, permitted or not.

@@ -229,7 +229,6 @@ impl Endpoint {
     #[cold]
     unsafe fn post(&self, operation: Operation) -> Result {
         let (port, flags) = (&self.port, operation.flags());
-        require(self.worker.is_ours(), FI_EOPBADSTATE)?;
         let permitted = match &operation {
             Operation::Transmit(request) => {
                 let len = engine::total_len(request.local.as_slice());

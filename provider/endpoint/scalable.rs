@@ -62,7 +62,7 @@ pub unsafe extern "C" fn open(
 ) -> c_int {
     // SAFETY: the pointers are as fi_endpoint(3) says.
     entry(|| unsafe {
-        let (domain, info) = (Arc::<Domain>::of(domain), argument(info)?);
+        let (domain, info) = (Arc::<Domain>::of(domain)?, argument(info)?);
         let (attributes, counts) = (Attributes::read(domain, info)?, argument(info.ep_attr)?);
         require(counts.tx_ctx_cnt.max(counts.rx_ctx_cnt) <= MAX_CONTEXTS, FI_EINVAL)?;
         let endpoint = Identity::fresh();
@@ -111,7 +111,7 @@ unsafe extern "C" fn open_transmit(
 ) -> c_int {
     // SAFETY: the pointers are as fi_endpoint(3) says.
     entry(|| unsafe {
-        let parent = Arc::<Scalable>::of(handle);
+        let parent = Arc::<Scalable>::of(handle)?;
         let mut attributes = parent.one_way(FI_RECV);
         attributes.transmit_flags =
             attr.as_ref().map_or(attributes.transmit_flags, |attr| attr.op_flags);
@@ -131,7 +131,7 @@ unsafe extern "C" fn open_receive(
 ) -> c_int {
     // SAFETY: the pointers are as fi_endpoint(3) says.
     entry(|| unsafe {
-        let parent = Arc::<Scalable>::of(handle);
+        let parent = Arc::<Scalable>::of(handle)?;
         let mut attributes = parent.one_way(FI_SEND | FI_READ | FI_WRITE);
         attributes.receive_flags =
             attr.as_ref().map_or(attributes.receive_flags, |attr| attr.op_flags);
@@ -145,7 +145,7 @@ unsafe extern "C" fn open_receive(
 unsafe extern "C" fn bind(handle: *mut fid, other: *mut fid, _flags: u64) -> c_int {
     // SAFETY: this is in a scalable endpoint's table, and `other` is an open object.
     entry(|| unsafe {
-        let scalable = Arc::<Scalable>::of(handle);
+        let scalable = Arc::<Scalable>::of(handle)?;
         let Some(av) = Arc::<AddressVector>::cast(other) else {
             // The endpoint itself has no events.
             return require(Arc::<EventQueue>::cast(other).is_some(), FI_EINVAL);
@@ -162,7 +162,7 @@ unsafe extern "C" fn control(_: *mut fid, command: c_int, _: *mut c_void) -> c_i
 
 unsafe extern "C" fn get_name(handle: *mut fid, buffer: *mut c_void, len: *mut usize) -> c_int {
     // SAFETY: the pointers are as fi_cm(3) says.
-    entry(|| unsafe { Arc::<Scalable>::of(handle).naming.give(buffer, len) })
+    entry(|| unsafe { Arc::<Scalable>::of(handle)?.naming.give(buffer, len) })
 }
 
 struct Directory {

@@ -35,7 +35,7 @@ pub unsafe extern "C" fn open_transmit(
     });
     // SAFETY: the pointers are as fi_endpoint(3) says.
     entry(|| unsafe {
-        let shared = SharedTransmit { domain: Arc::<Domain>::of(domain).clone() };
+        let shared = SharedTransmit { domain: Arc::<Domain>::of(domain)?.clone() };
         Arc::new(shared).publish(fid_stx { ops: table(&OPS), ..Default::default() }, context, out)
     })
 }
@@ -56,7 +56,7 @@ pub unsafe extern "C" fn open_receive(
     // SAFETY: the pointers are as fi_endpoint(3) says.
     entry(|| unsafe {
         let (domain, attr) =
-            (Arc::<Domain>::of(domain), attr.as_ref().copied().unwrap_or_default());
+            (Arc::<Domain>::of(domain)?, attr.as_ref().copied().unwrap_or_default());
         let attributes = Attributes::new(domain, attr.caps, &fi_tx_attr::default(), &attr);
         let worker =
             attributes.worker(domain, Identity::fresh(), Mux::new(None, Err(Fault::Unreachable)));

@@ -37,7 +37,7 @@ const INJECT: u64 = FI_INJECT | FI_INJECT_COMPLETE | Flags::SILENT.bits();
 #[inline(always)]
 unsafe fn call(endpoint: *mut fid_ep, body: impl FnOnce(&Endpoint) -> Result) -> isize {
     // SAFETY: see the module.
-    entry(|| body(unsafe { Endpoint::of(endpoint) })) as isize
+    entry(|| body(unsafe { Endpoint::of(endpoint) }?)) as isize
 }
 
 /// The flags of a short form.

@@ -29,7 +29,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 pub use address::{Address, Identity, random};
 pub use buffer::{Buffer, copy, copy_slice, refill};
 pub use fault::Fault;
-pub use lock::{Guard, Lock, Overlap, Threading};
+pub use lock::{Guard, Lock, Overlap, Poisonable, Poisoned, Threading};
 pub use mux::Mux;
 pub use scratch::Scratch;
 
