@@ -178,17 +178,20 @@ fn reads_whose_replies_pile_up_are_refused_and_none_is_lost() {
         let limit = LIMIT.swap(usize::MAX, Relaxed);
         cluster.nodes[0].regions.open(memory, 0, Flags::REMOTE_READ, Some(1)).unwrap();
         LIMIT.store(limit, Relaxed);
-        let count = exhaust(|context| {
+        let read = |&context: &usize| {
             cluster.nodes[0].context.progress();
-            cluster.nodes[1].context.submit(&Request {
+            let refusal = cluster.nodes[1].context.submit(&Request {
                 to: 0,
                 local: [memory.part(8, 8)][..].into(),
                 action: Action::Read(Spans::from_slice(&[Span { address: 0, len: 8, key: 1 }])),
                 data: 0,
                 flags: Flags::RMA | Flags::READ,
                 context,
-            })
-        });
+            });
+            assert!(matches!(refusal, Ok(()) | Err(Error::Again | Error::NoMemory)));
+            refusal.is_ok()
+        };
+        let count = (0..).take_while(read).count();
         drop(squeeze);
         expect_in_order(cluster, 1, count);
     });

@@ -108,7 +108,7 @@ HOST_CASE(a_trigger_that_waits_for_a_look_up_holds_up_no_other_thread)
 {
     static union trigger first, second;
     int server = socket(AF_INET, SOCK_STREAM, 0);
-    struct sockaddr_in at = {AF_INET, htons(7612), {htonl(INADDR_LOOPBACK)}};
+    struct sockaddr_in at = {AF_INET, htons(7612), {htonl(INADDR_LOOPBACK)}, {0}};
     OK(bind(server, (struct sockaddr *)&at, sizeof at) || listen(server, 8));
     a = OPEN(.node = "127.0.0.1", .service = "7612", .more_caps = FI_TRIGGER, .threading = FI_THREAD_SAFE);
     fi_addr_t silent = meet(a, a->info->dest_addr);

@@ -197,6 +197,8 @@ fn mpich_may_finalize_with_a_long_send_whose_request_was_freed() {
 #[test]
 fn mpich_pipelines_long_messages_with_match_complete() {
     let job = Job::mpi(Mpi::Mpich, 2, "p2p").env("MPIR_CVAR_CH4_OFI_EAGER_THRESHOLD", "16384");
-    let outcome = job.env("MPIR_CVAR_CH4_OFI_RNDV_PROTOCOL", "pipeline").run();
+    // With these settings MPICH hangs in receives from any source, on libfabric's tcp as well.
+    let job = job.env("MPIR_CVAR_CH4_OFI_RNDV_PROTOCOL", "pipeline");
+    let outcome = job.args(["--only", "every_length"]).time_limit(60).run();
     outcome.assert_passed().assert_printed("PASS p2p").assert_counted("shm_sent");
 }
