@@ -3,7 +3,7 @@
 //! Those that choose a path are replaced, since a leftover would bypass rsmlx in silence. Lists
 //! are added to. Working them out again in the resulting environment changes nothing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
@@ -20,9 +20,8 @@ pub enum OnNode {
     Mpi,
 }
 
-/// The list in which Open MPI before 5 keeps the `-x` lines of its parameter files. Unlike the
-/// public `mca_base_env_list`, it may be mixed with `-x` options.
-pub const FORWARDED: &str = "OMPI_MCA_mca_base_env_list_internal";
+/// The command with which Open MPI before 5 starts its daemon on another node.
+const LAUNCH_AGENT: &str = "OMPI_MCA_orte_launch_agent";
 
 /// MPICH and its kin read each control variable under all of these.
 const CVAR_PREFIXES: [&str; 4] = ["MPIR_CVAR_", "MPIR_PARAM_", "MPICH_", "MVP_"];
@@ -30,9 +29,13 @@ const CVAR_PREFIXES: [&str; 4] = ["MPIR_CVAR_", "MPIR_PARAM_", "MPICH_", "MVP_"]
 /// Open MPI reads its lists of providers under each of these, and the last two outrank the first.
 const OFI_PREFIXES: [&str; 3] = ["opal_common_ofi", "mtl_ofi", "btl_ofi"];
 
-/// Each variable's new value, or `None` to unset it.
 #[derive(Default)]
-pub struct Environment(pub BTreeMap<String, Option<OsString>>);
+pub struct Environment {
+    /// Each variable's new value, or `None` to unset it.
+    pub variables: BTreeMap<String, Option<OsString>>,
+    /// Those that Open MPI before 5 cannot be made to pass on to other nodes.
+    pub not_forwarded: Vec<String>,
+}
 
 impl Environment {
     /// The variables of each of `kinds`. Folders and parameter files are those of `mpi`.
@@ -121,24 +124,27 @@ impl Environment {
             let patterns = ["OMPI_*", "OPAL_*", "FI_*"].map(String::from);
             return self.add_to("PMIX_MCA_pmdl_ompi_include_envars", ",", patterns);
         }
+        // Before 5, `-x` and `mca_base_env_list` abort a job that uses both, so they are left to
+        // the user. Each node's daemon is started through `env` instead, and its ranks inherit.
         let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-        let names = self.0.keys().cloned().chain(inherited);
-        let names: Vec<_> = names.filter(|name| name.starts_with("FI_")).collect();
-        // One name that is not set makes Open MPI drop the whole list.
-        let stale = |it: &String| it.starts_with("FI_") && !it.contains('=') && !names.contains(it);
-        let kept: Vec<_> = self.list(FORWARDED, ";").into_iter().filter(|it| !stale(it)).collect();
-        self.set(FORWARDED, kept.join(";"));
-        // The variable hides the list that the files make.
-        let of_files = info.from_files.iter().filter(|it| it.name == "mca_base_env_list_internal");
-        let of_files = of_files.flat_map(|it| it.value.split_terminator(';').map(String::from));
-        self.add_to(FORWARDED, ";", names.iter().cloned().chain(of_files));
-    }
-
-    /// Has Open MPI before 5 forward these too. Each is `NAME` or `NAME=VALUE`.
-    pub fn forward(&mut self, entries: impl IntoIterator<Item = String>) {
-        if self.0.contains_key(FORWARDED) {
-            self.add_to(FORWARDED, ";", entries);
+        let names: BTreeSet<_> = self.variables.keys().cloned().chain(inherited).collect();
+        let mut agent = vec!["env".to_owned()];
+        // Open MPI has its own parameter for the choice of provider, and passes that on.
+        for name in names.into_iter().filter(|it| it.starts_with("FI_") && it != "FI_PROVIDER") {
+            let word = format!("{name}={}", self.value(&name));
+            // A remote shell reads the word, and srun does not, so no quoting suits both.
+            if word.chars().all(|it| it.is_ascii_alphanumeric() || "_=/:,.+-@%".contains(it)) {
+                agent.push(word);
+            } else {
+                self.not_forwarded.push(name);
+            }
         }
+        let of_file = info.from_files.iter().find(|it| it.name == "orte_launch_agent");
+        let old = Some(self.value(LAUNCH_AGENT)).filter(|it| !it.is_empty());
+        let old = old.as_deref().or(of_file.map(|it| &*it.value)).unwrap_or("orted");
+        let ours = |word: &&str| *word == "env" || word.starts_with("FI_");
+        agent.extend(old.split_whitespace().skip_while(ours).map(String::from));
+        self.set(LAUNCH_AGENT, agent.join(" "));
     }
 
     /// What Intel's `vars.sh` would have done. Its Python package comes without one.
@@ -151,7 +157,7 @@ impl Environment {
     }
 
     fn set(&mut self, name: &str, value: impl AsRef<OsStr>) {
-        self.0.insert(name.into(), Some(value.as_ref().to_owned()));
+        self.variables.insert(name.into(), Some(value.as_ref().to_owned()));
     }
 
     fn set_default(&mut self, name: &str, value: impl AsRef<OsStr>) {
@@ -160,7 +166,7 @@ impl Environment {
 
     fn unset(&mut self, name: &str) {
         if env::var_os(name).is_some() {
-            self.0.insert(name.into(), None);
+            self.variables.insert(name.into(), None);
         }
     }
 
@@ -168,13 +174,13 @@ impl Environment {
         CVAR_PREFIXES.iter().for_each(|prefix| self.unset(&format!("{prefix}{name}")));
     }
 
-    fn list(&self, name: &str, comma: &str) -> Vec<String> {
-        let value = self.0.get(name).cloned().unwrap_or_else(|| variable(name)).unwrap_or_default();
-        value.to_string_lossy().split_terminator(comma).map(String::from).collect()
+    fn value(&self, name: &str) -> String {
+        let value = self.variables.get(name).cloned().unwrap_or_else(|| variable(name));
+        value.unwrap_or_default().to_string_lossy().into_owned()
     }
 
     fn add_to(&mut self, name: &str, comma: &str, new: impl IntoIterator<Item = String>) {
-        let mut list = self.list(name, comma);
+        let mut list: Vec<_> = self.value(name).split_terminator(comma).map(String::from).collect();
         for item in new {
             if !list.contains(&item) {
                 list.push(item);

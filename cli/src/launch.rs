@@ -31,14 +31,21 @@ fn environment(command: &[OsString], on_node: OnNode) -> Result<Environment> {
         Some((kind, _)) => kinds.retain(|other| discriminant(other) != discriminant(kind)),
         None => {}
     }
-    let mut environment = Environment::for_job(&plugin, mpi.as_ref(), &kinds, on_node);
+    let environment = Environment::for_job(&plugin, mpi.as_ref(), &kinds, on_node);
     let changes = Changes::of_job(command, mpi.as_ref());
-    environment.forward(changes.forwarded_by_files.iter().cloned());
 
     let job = Job { plugin: &plugin, kinds: &kinds, on_node };
     let warning = obstacle.map(|(_, why)| why).or_else(|| bypass::despite_run(&job, &changes));
     if let Some(warning) = warning {
         eprintln!("rsmlx warning: {warning}");
+    }
+    if mpi.is_some_and(|mpi| matches!(mpi.kind, Kind::OpenMpi { major: ..5 })) {
+        for name in &environment.not_forwarded {
+            eprintln!(
+                "rsmlx warning: {name} has a space or another character that a remote shell would \
+                 read, so Open MPI 4's ranks on other nodes get it only with `-x {name}`"
+            );
+        }
     }
     Ok(environment)
 }
@@ -55,7 +62,7 @@ pub fn run(command: &[OsString], on_node: OnNode) -> ExitCode {
         return ExitCode::from(125);
     };
     let mut job = Command::new(&command[0]);
-    for (name, value) in environment.0 {
+    for (name, value) in environment.variables {
         match value {
             Some(value) => job.env(name, value),
             None => job.env_remove(name),
@@ -68,7 +75,7 @@ pub fn run(command: &[OsString], on_node: OnNode) -> ExitCode {
 
 pub fn print(command: &[OsString], on_node: OnNode) -> Result<()> {
     let mut script = Vec::new();
-    for (name, value) in environment(command, on_node)?.0 {
+    for (name, value) in environment(command, on_node)?.variables {
         match value {
             Some(value) => {
                 write!(script, "export {name}=")?;

@@ -26,8 +26,6 @@ pub struct Change {
 #[derive(Default)]
 pub struct Changes {
     pub all: Vec<Change>,
-    /// The `-x` entries of the command's `--tune` files.
-    pub forwarded_by_files: Vec<String>,
 }
 
 /// Whose arguments are being read.
@@ -38,8 +36,6 @@ enum Program {
     Env,
     Shell,
     Other,
-    /// Not a program: one of Open MPI's `--tune` files.
-    TuneFile,
 }
 
 impl Changes {
@@ -161,14 +157,15 @@ impl Reader<'_> {
         let names = || first.split(',').map(|name| name.trim().to_owned()).collect();
 
         let (taken, action) = match (program, option) {
-            (Launcher | TuneFile, "x") | (Launcher, "env" | "genv") if first.contains('=') => {
+            (Launcher, "x" | "env" | "genv") if first.contains('=') => {
                 (with(1), first.split_once('=').map(|(name, value)| set(name, value)))
             }
-            (Launcher | TuneFile, "x") => (with(1), None),
+            (Launcher, "x") => (with(1), None),
             (Launcher, "env" | "genv") => (with(2), Some(set(first, second))),
             (Launcher, "mca" | "gmca" | "omca" | "gomca") => {
                 (with(2), Some(set(&format!("OMPI_MCA_{first}"), second)))
             }
+            (Launcher, "launch-agent") => (with(1), Some(set("OMPI_MCA_orte_launch_agent", first))),
             (Launcher, "prtemca" | "pmixmca" | "gpmixmca") => (with(2), None),
             (Launcher, "envnone" | "genvnone") | (Env, "" | "i" | "ignore-environment") => {
                 // `env --` only ends its options.
@@ -184,7 +181,7 @@ impl Reader<'_> {
                 (with(1), None)
             }
             (Launcher, "tune") => {
-                first.split(',').for_each(|file| self.read_file(Path::new(file), TuneFile));
+                first.split(',').for_each(|file| self.read_file(Path::new(file), Launcher));
                 (with(1), None)
             }
             (Shell, flags) if flags.ends_with('c') && !words[0].starts_with("--") => {
@@ -193,9 +190,6 @@ impl Reader<'_> {
             }
             _ => return 0,
         };
-        if program == TuneFile {
-            self.changes.forwarded_by_files.push(first.to_owned());
-        }
         match action {
             Some(Action::Set(name, value)) => self.assign(taken, &name, &value),
             Some(action) => self.add(taken, action),

@@ -57,8 +57,8 @@ pub fn despite_run(job: &Job, changes: &Changes) -> Option<String> {
 pub fn without_run(job: &Job) -> Option<String> {
     let set = env::vars_os().filter_map(|(name, value)| {
         let (name, value) = (name.into_string().ok()?, value.into_string().ok()?);
-        // An MPI's own activation script sets the path, and `--mpi-shm` sets ob1.
-        let usual = name == "FI_PROVIDER_PATH" || value.is_empty();
+        // An MPI's own activation script sets the path, a site the agent, and `--mpi-shm` ob1.
+        let usual = name == "FI_PROVIDER_PATH" || name.ends_with("_agent") || value.is_empty();
         let job = Job { on_node: OnNode::Mpi, ..*job };
         let extent = job.bypassed_by(&name, &value).filter(|_| !usual)?;
         Some((format!("`{}`", format!("{name}={value}").escape_debug()), extent))
@@ -144,6 +144,8 @@ impl Job<'_> {
             "btl" if (admits("vader") || admits("sm")) && self.on_node == OnNode::Rsmlx => {
                 Some(Extent::Windows)
             }
+            // It replaces the command that hands the plugin's path to other nodes.
+            "orte_launch_agent" if !value.contains("fi_provider_path=") => Some(Extent::All),
             "osc" if admits("ucx") => Some(Extent::Windows),
             _ if parameter.ends_with("_ofi_provider_include") && !admits("rsmlx") => {
                 Some(Extent::All)

@@ -38,6 +38,28 @@ fn by_the_list_in_the_environment() {
 }
 
 #[test]
+fn by_adding_to_the_list_after_env() {
+    let commands =
+        r#"eval "$(rsmlx env)"; export OMPI_MCA_mca_base_env_list+=";MINE"; "${job[@]}""#;
+    reaches_every_rank(Mpi::OpenMpi4, commands);
+}
+
+#[test]
+fn with_a_launcher_that_run_cannot_see() {
+    for mpi in [Mpi::OpenMpi4, Mpi::OpenMpi] {
+        reaches_every_rank(mpi, r#"with -x MINE; rsmlx run -- bash -c "${job[*]@Q}""#);
+    }
+}
+
+#[test]
+fn a_value_that_a_remote_shell_would_read_is_named_and_stays_text() {
+    let commands =
+        r#"FI_NOTE='$(touch "$TMPDIR/ran")' rsmlx run -- "${job[@]}"; [[ ! -e $TMPDIR/ran ]]"#;
+    let outcome = with_mpi_on_two_nodes(Mpi::OpenMpi4, "all_pairs", commands).run();
+    outcome.assert_passed().assert_printed("PASS").assert_printed("only with `-x FI_NOTE`");
+}
+
+#[test]
 fn by_the_list_in_the_command() {
     let commands = r#"with --mca mca_base_env_list MINE; rsmlx run -- "${job[@]}""#;
     reaches_every_rank(Mpi::OpenMpi4, commands);

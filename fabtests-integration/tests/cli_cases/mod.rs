@@ -10,14 +10,15 @@ use fabtests_integration::{Job, Mpi, installed};
 
 use crate::cli_support::as_a_user;
 
-/// A remote shell for Open MPI that stays on this host. Like ssh, it passes on no variables.
+/// A remote shell that stays on this host. Like ssh, it passes on no variables.
 const REMOTE_SHELL: &str = r#"
 cat >"$TMPDIR/rsh" <<'END'
 #!/bin/bash
+while [[ $1 == -* ]]; do shift; done
 exec unshare --uts env -i PATH="$PATH" HOME="$HOME" TMPDIR="$TMPDIR" sh -c "hostname $1; ${*:2}"
 END
 chmod +x "$TMPDIR/rsh"
-export {OMPI,PRTE}_MCA_{plm_rsh_agent="$TMPDIR/rsh",oob_tcp_if_include=lo}"#;
+export {OMPI,PRTE}_MCA_{plm_rsh_agent="$TMPDIR/rsh",oob_tcp_if_include=lo} PRTE_MCA_prte_if_include=lo"#;
 
 /// A script in which `$1` is the MPI's folder, and `"${job[@]}"` starts two ranks on loopback.
 pub fn with_mpi(mpi: Mpi, program: &str, commands: &str) -> Job {
@@ -33,7 +34,10 @@ pub fn with_mpi(mpi: Mpi, program: &str, commands: &str) -> Job {
 /// one host, so `shm_sent` counts the traffic between them.
 pub fn with_mpi_on_two_nodes(mpi: Mpi, program: &str, commands: &str) -> Job {
     let (options, prelude) = match mpi {
-        Mpi::Intel => ("-bootstrap fork -iface lo -hosts 127.0.0.1,127.0.0.2 -ppn 2", ""),
+        Mpi::Intel => (
+            r#"-bootstrap rsh -bootstrap-exec "$TMPDIR/rsh" -iface lo -hosts 127.0.0.1,127.0.0.2 -ppn 2"#,
+            REMOTE_SHELL,
+        ),
         Mpi::Mpich | Mpi::Mvapich => {
             ("-launcher fork -iface lo -hosts 127.0.0.1,127.0.0.2 -ppn 2", "")
         }

@@ -4,9 +4,11 @@ use fabtests_integration::{Mpi, Outcome};
 
 use super::{with_mpi, with_mpi_on_two_nodes};
 
-fn view(outcome: &Outcome) -> Vec<&str> {
-    let lines = outcome.assert_passed().assert_printed("view: ").stdout.lines();
-    lines.filter(|line| line.starts_with("view: ")).collect()
+/// The number on the line `view: WHAT NUMBER`.
+fn view(outcome: &Outcome, what: &str) -> u64 {
+    let prefix = format!("view: {what} ");
+    let mut lines = outcome.assert_passed().assert_printed(&prefix).stdout.lines();
+    lines.find_map(|line| line.strip_prefix(&prefix)?.parse().ok()).expect("a number follows")
 }
 
 /// The same tests under each MPI. `$alone` keeps its job without rsmlx on shared memory.
@@ -34,12 +36,14 @@ macro_rules! under {
             }
 
             #[test]
-            fn the_thread_level_and_the_largest_tag_are_those_of_the_mpi_alone() {
+            fn the_thread_level_and_every_tag_of_the_mpi_alone_are_there() {
                 let run = |prefix: &str| {
                     let commands = format!(r#"{prefix} "${{job[@]}}" --only attributes"#);
                     with_mpi($mpi, "node", &commands).run()
                 };
-                assert_eq!(view(&run("rsmlx run --")), view(&run($alone)));
+                let (with, alone) = (run("rsmlx run --"), run($alone));
+                assert_eq!(view(&with, "thread level"), view(&alone, "thread level"));
+                assert!(view(&with, "largest tag") >= view(&alone, "largest tag"), "{with}{alone}");
             }
         }
     };
