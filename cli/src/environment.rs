@@ -89,17 +89,20 @@ impl Environment {
         if !info.lacks("btl/ofi") {
             let all = on_node == OnNode::Rsmlx;
             self.set("OMPI_MCA_btl", if all { "ofi,self" } else { "ofi,self,vader" });
-            // Messages as well as windows. A command may still ask for ob1, which crashes on a
-            // btl that cannot send.
-            self.set("OMPI_MCA_btl_ofi_mode", "2");
+            // A command may still ask for ob1, which crashes on a btl that cannot send. Before 5,
+            // `osc/rdma` crashes on this btl in a compare-and-swap, so it is offered messages only.
+            self.set("OMPI_MCA_btl_ofi_mode", if major >= 5 { "2" } else { "1" });
         }
-        // Before 5, neither way to make a window serves every program. `osc/pt2pt` refuses
-        // MPI_THREAD_MULTIPLE. `osc/rdma`, which Open MPI takes by itself, crashes on any btl in a
-        // compare-and-swap on memory that it has mapped, if all of the window is on one node.
-        let as_messages = major < 5 && on_node == OnNode::Rsmlx;
-        self.set("OMPI_MCA_osc", if as_messages { "^ucx,rdma" } else { "^ucx" });
+        let windows = match (major, on_node) {
+            (5.., _) => "^ucx",
+            (_, OnNode::Rsmlx) => "^ucx,rdma",
+            // Any component. Between nodes only `osc/ucx` serves MPI_THREAD_MULTIPLE.
+            _ => "",
+        };
+        self.set("OMPI_MCA_osc", windows);
         if major < 5 {
-            // Below `osc/sm`, which then takes the allocated windows of one node, as it does in 5.
+            // `osc/rdma` has the same crash in a window that it allocated within one node. Below
+            // `osc/sm` it is not given those, as in 5.
             self.set_default("OMPI_MCA_osc_rdma_priority", "90");
         }
         // These run on UCX.

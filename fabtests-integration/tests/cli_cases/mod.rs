@@ -10,7 +10,8 @@ use fabtests_integration::{Job, Mpi, installed};
 
 use crate::cli_support::as_a_user;
 
-/// A remote shell that stays on this host. Like ssh, it passes on no variables.
+/// A remote shell that stays on this host. Like ssh, it passes on no variables. Open MPI 5's
+/// daemons ignore loopback, so they get a link that has both its ends in the job's own namespace.
 const REMOTE_SHELL: &str = r#"
 cat >"$TMPDIR/rsh" <<'END'
 #!/bin/bash
@@ -18,7 +19,11 @@ while [[ $1 == -* ]]; do shift; done
 exec unshare --uts env -i PATH="$PATH" HOME="$HOME" TMPDIR="$TMPDIR" sh -c "hostname $1; ${*:2}"
 END
 chmod +x "$TMPDIR/rsh"
-export {OMPI,PRTE}_MCA_{plm_rsh_agent="$TMPDIR/rsh",oob_tcp_if_include=lo} PRTE_MCA_prte_if_include=lo"#;
+export {OMPI_MCA_plm_rsh_agent,PRTE_MCA_plm_ssh_agent}="$TMPDIR/rsh"
+ip link add near type veth peer far
+ip address add 10.9.0.1/24 dev near
+ip link set near up
+ip link set far up"#;
 
 /// A script in which `$1` is the MPI's folder, and `"${job[@]}"` starts two ranks on loopback.
 pub fn with_mpi(mpi: Mpi, program: &str, commands: &str) -> Job {

@@ -68,8 +68,11 @@ fn open_mpi_4_has_windows_at_every_thread_level() {
     for flag in ["", "--mpi-shm"] {
         for level in ["single", "funneled", "serialized", "multiple"] {
             let commands = format!(r#"rsmlx run {flag} -- "${{job[@]}}" --threads {level}"#);
-            let outcome = with_mpi(Mpi::OpenMpi4, "node", &commands).run();
-            outcome.assert_passed().assert_printed("PASS node");
+            let on_one = with_mpi(Mpi::OpenMpi4, "node", &commands);
+            let on_two = with_mpi_on_two_nodes(Mpi::OpenMpi4, "node", &(commands + " --nodes 2"));
+            for job in [on_one, on_two] {
+                job.run().assert_passed().assert_printed("PASS node");
+            }
         }
     }
 }
