@@ -112,7 +112,7 @@ fn what_cannot_be_met_is_refused_by_name() {
         ("endpoint type", |hints| hints.ep.type_ = FI_EP_MSG),
         ("caps", |hints| hints.caps = FI_MSG | FI_HMEM),
         ("rx caps", |hints| hints.rx.caps = FI_SOURCE_ERR),
-        ("tx op_flags", |hints| hints.tx.op_flags = FI_MATCH_COMPLETE),
+        ("tx op_flags", |hints| hints.tx.op_flags = FI_COMMIT_COMPLETE),
         ("comp_order", |hints| hints.rx.comp_order = FI_ORDER_STRICT),
         ("inject_size", |hints| hints.tx.inject_size = INJECT_SIZE + 1),
         ("rx size", |hints| hints.rx.size = MAX_QUEUE_SIZE + 1),
