@@ -91,8 +91,10 @@ impl Worker {
 
     #[inline(always)]
     fn progress_into(&self, outlet: &mut Outlet) -> bool {
-        let Some(mut context) = self.context.try_lock() else { return false };
-        context.progress_into(outlet)
+        self.context.try_with(
+            #[inline(always)]
+            |context| context.progress_into(outlet),
+        ) == Some(true)
     }
 
     /// Has `bell` rung when there is work, and returns the longest safe sleep.

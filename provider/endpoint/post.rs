@@ -77,10 +77,10 @@ impl Endpoint {
     #[inline(always)]
     pub fn try_inject(&self, to: u64, body: Buffer, tag: u64, data: Option<u64>) -> bool {
         self.worker.permits(FI_SEND)
-            && self.worker.context.try_lock().is_some_and(
+            && self.worker.context.try_with(
                 #[inline(always)]
-                |mut engine| engine.try_inject(to, body, tag, data),
-            )
+                |engine| engine.try_inject(to, body, tag, data),
+            ) == Some(true)
     }
 
     /// The whole of a send of one buffer, if it finds the way clear.
@@ -96,12 +96,12 @@ impl Endpoint {
     ) -> bool {
         flags & FI_TRIGGER == 0
             && self.worker.permits(FI_SEND)
-            && self.worker.context.try_lock().is_some_and(
+            && self.worker.context.try_with(
                 #[inline(always)]
-                |mut engine| {
+                |engine| {
                     engine.try_send(to, body, tag, data, Flags::from_bits_retain(flags), context)
                 },
-            )
+            ) == Some(true)
     }
 
     /// The whole of an RMA write to an address and key, if it is a short one that finds the way clear.
@@ -116,9 +116,9 @@ impl Endpoint {
     ) -> bool {
         flags & FI_TRIGGER == 0
             && self.worker.permits(FI_SEND)
-            && self.worker.context.try_lock().is_some_and(|mut engine| {
+            && self.worker.context.try_with(|engine| {
                 engine.try_write(to, body, at, Flags::from_bits_retain(flags), context)
-            })
+            }) == Some(true)
     }
 
     /// The whole of posting a receive, if it is a plain one that no message waits for.
@@ -135,9 +135,9 @@ impl Endpoint {
         let source = if self.directed { source } else { ANY_SOURCE };
         flags & FI_TRIGGER == 0
             && self.worker.permits(FI_RECV)
-            && self.worker.context.try_lock().is_some_and(
+            && self.worker.context.try_with(
                 #[inline(always)]
-                |mut engine| {
+                |engine| {
                     engine.try_receive(
                         source,
                         buffer,
@@ -147,7 +147,7 @@ impl Endpoint {
                         context,
                     )
                 },
-            )
+            ) == Some(true)
     }
 
     /// # Safety

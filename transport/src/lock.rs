@@ -77,6 +77,17 @@ impl<T, const POISONS: bool> Lock<T, POISONS> {
         self.try_lock().unwrap_or_else(|| self.wait())
     }
 
+    /// Calls `then` under the lock if it is free. Unlike a guard, it need not ask afterwards
+    /// whether the thread is panicking.
+    #[inline(always)]
+    pub fn try_with<R>(&self, then: impl FnOnce(&mut T) -> R) -> Option<R> {
+        let mut guard = self.try_lock()?;
+        let result = then(&mut guard);
+        std::mem::forget(guard);
+        self.state.store(FREE, Release);
+        Some(result)
+    }
+
     #[cold]
     fn wait(&self) -> Guard<'_, T, POISONS> {
         if !self.threading.shared {
