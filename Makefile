@@ -11,7 +11,7 @@ RUNNER = --config 'target."cfg(unix)".runner = ["ci/leave-out", "tests"]'
 # The jobs poll, so side by side they would only starve each other.
 INTEGRATION = RUST_TEST_THREADS=1 $(CARGO) test $(RUNNER) --locked --no-fail-fast -p fabtests-integration
 
-.PHONY: build demo lint test test-full test-unit test-device test-integration test-long test-tools
+.PHONY: build demo lint test test-full test-unit test-device test-integration test-long test-miri test-tools
 .NOTPARALLEL:
 
 build:
@@ -50,7 +50,7 @@ test:
 	@ci/leave-out allow $(MAKE) --no-print-directory $(TEST_STEPS)
 
 # That, and the tests that take minutes each.
-FULL_STEPS = $(TEST_STEPS) test-long
+FULL_STEPS = $(TEST_STEPS) test-miri test-long
 test-full:
 	@ci/leave-out allow $(MAKE) --no-print-directory $(FULL_STEPS)
 
@@ -75,6 +75,9 @@ test-unit:
 test-device:
 	$(STEP) ci/lab-device-tests
 	$(STEP) ci/lab-verbs-tests
+
+test-miri:
+	$(STEP) ci/miri
 
 test-integration: test-tools
 	$(INTEGRATION)

@@ -40,12 +40,12 @@ static long sent;
 
 /* One line for each direction, as a message queue has, in rotation over several addresses
  * because the distance to a line's home in the cache depends on its address. */
-enum { LANES = 16, LINE_BURSTS = 5, LINE_TRIPS = 64 };
-static struct lane {
+enum { PAIRS = 16, LINE_BURSTS = 5, LINE_TRIPS = 64 };
+static struct line_pair {
     struct {
         _Alignas(256) atomic_long turn;
     } from[2];
-} *lanes;
+} *line_pairs;
 
 static void share_lanes(void)
 {
@@ -56,10 +56,10 @@ static void share_lanes(void)
     if (strcmp(names[0], names[1]))
         return;
     if (rank == 0)
-        id = shmget(IPC_PRIVATE, LANES * sizeof *lanes, 0600);
+        id = shmget(IPC_PRIVATE, PAIRS * sizeof *line_pairs, 0600);
     MPI_Bcast(&id, 1, MPI_INT, 0, MPI_COMM_WORLD);
-    lanes = shmat(id, NULL, 0);
-    REQUIRE(lanes != (void *)-1, "cannot share a segment: %s", strerror(errno));
+    line_pairs = shmat(id, NULL, 0);
+    REQUIRE(line_pairs != (void *)-1, "cannot share a segment: %s", strerror(errno));
     shmctl(id, IPC_RMID, NULL);
 }
 
@@ -73,17 +73,17 @@ static double line_seconds(void)
 {
     static long turn;
     double bursts[LINE_BURSTS];
-    if (!lanes)
+    if (!line_pairs)
         return 0;
     for (int burst = 0; burst < LINE_BURSTS; burst++) {
         double start = now();
         for (int trip = 0; trip < LINE_TRIPS; trip++) {
-            struct lane *lane = &lanes[++turn % LANES];
+            struct line_pair *lines = &line_pairs[++turn % PAIRS];
             if (rank == 0)
-                atomic_store_explicit(&lane->from[0].turn, turn, memory_order_release);
-            while (atomic_load_explicit(&lane->from[peer].turn, memory_order_acquire) != turn) {}
+                atomic_store_explicit(&lines->from[0].turn, turn, memory_order_release);
+            while (atomic_load_explicit(&lines->from[peer].turn, memory_order_acquire) != turn) {}
             if (rank == 1)
-                atomic_store_explicit(&lane->from[1].turn, turn, memory_order_release);
+                atomic_store_explicit(&lines->from[1].turn, turn, memory_order_release);
         }
         bursts[burst] = (now() - start) / (2 * LINE_TRIPS);
     }

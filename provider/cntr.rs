@@ -11,8 +11,8 @@ use libfabric_sys::*;
 
 use crate::domain::Domain;
 use crate::guard::guard;
-use crate::handle::{Object, argument, close, entry, require, table};
-use crate::wait::{self, Bell, Waitable};
+use crate::handle::{Object, allocating, argument, close, entry, require, table};
+use crate::wait::{self, WaitObject, Waitable};
 use crate::worker::Workers;
 use crate::{ops, shared_object};
 
@@ -24,7 +24,7 @@ pub struct Counter {
     pub watches_region: AtomicBool,
     /// The successes and the errors that the application knows of.
     seen: [AtomicU64; 2],
-    bell: Arc<Bell>,
+    wait_object: Arc<WaitObject>,
 }
 
 static FID_OPS: fi_ops = ops!(fi_ops {
@@ -50,7 +50,7 @@ pub unsafe extern "C" fn open(
     context: *mut c_void,
 ) -> c_int {
     // SAFETY: the pointers are as fi_cntr(3) says.
-    entry(|| unsafe {
+    allocating(|| unsafe {
         let (domain, attr) = (Arc::<Domain>::of(domain)?, argument(attr)?);
         require(attr.flags == 0, FI_EBADFLAGS)?;
         require(attr.events == FI_CNTR_EVENTS_COMP, FI_ENOSYS)?;
@@ -60,7 +60,7 @@ pub unsafe extern "C" fn open(
             workers: Workers::new(domain.threading),
             watches_region: AtomicBool::new(false),
             seen: Default::default(),
-            bell: Bell::new(attr.wait_obj)?,
+            wait_object: WaitObject::new(attr.wait_obj)?,
         };
         Arc::new(counter).publish(fid_cntr { ops: table(&OPS), ..Default::default() }, context, out)
     })
@@ -79,18 +79,18 @@ impl Counter {
 }
 
 impl Waitable for Counter {
-    fn bell(&self) -> &Arc<Bell> {
-        &self.bell
+    fn wait_object(&self) -> &Arc<WaitObject> {
+        &self.wait_object
     }
 
     fn arm(&self) -> Duration {
-        let Counts { successes, errors } = self.counts.arm(&self.bell.clone().into());
-        // A change since the last read has rung no bell, and must not be slept through.
+        let Counts { successes, errors } = self.counts.arm(&self.wait_object.clone().into());
+        // A change since the last read has signalled nobody, and must not be slept through.
         let seen = [self.seen[0].swap(successes, Relaxed), self.seen[1].swap(errors, Relaxed)];
         if seen != [successes, errors] {
             return Duration::ZERO;
         }
-        self.driven().arm(&self.bell).min(self.domain.triggers.longest_sleep())
+        self.driven().arm(&self.wait_object).min(self.domain.triggers.longest_sleep())
     }
 }
 

@@ -1,19 +1,19 @@
 //! Completion queues. Reading one is what drives the endpoints that are bound to it.
 
 use std::ffi::{c_int, c_void};
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, offset_of};
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use engine::{Completion, CompletionQueue, Entry, Failure, Nothing, Outlet};
+use engine::{CompletionQueue, CqRead, Entry, Failure, Nothing};
 use libfabric_sys::*;
 
 use crate::domain::Domain;
-use crate::handle::{Object, argument, close, counted, entry, require, table};
-use crate::wait::{self, Bell, Waitable};
+use crate::handle::{Object, allocating, argument, close, counted, entry, require, table};
+use crate::wait::{self, WaitObject, Waitable};
 use crate::worker::Workers;
 use crate::{errno, ops, shared_object};
 
@@ -23,7 +23,7 @@ pub struct Queue {
     pub workers: Workers,
     /// The size of an entry in the application's format.
     stride: usize,
-    bell: Arc<Bell>,
+    wait_object: Arc<WaitObject>,
     signalled: AtomicBool,
 }
 
@@ -44,11 +44,9 @@ static OPS: fi_ops_cq = ops!(fi_ops_cq {
 });
 
 macro_rules! same_places {
-    ($($ours:ident = $theirs:ident),*) => {$(const _: () = {
-        let theirs = std::mem::offset_of!(fi_cq_tagged_entry, $theirs);
-        assert!(std::mem::offset_of!(Completion, $ours) == theirs);
-        assert!(std::mem::offset_of!(Entry, $ours) == theirs);
-    };)*};
+    ($($ours:ident = $theirs:ident),*) => {$(
+        const _: () = assert!(offset_of!(Entry, $ours) == offset_of!(fi_cq_tagged_entry, $theirs));
+    )*};
 }
 same_places!(flags = flags, len = len, buffer = buf, data = data, tag = tag);
 const _: () = assert!(size_of::<Entry>() == size_of::<fi_cq_tagged_entry>());
@@ -61,7 +59,7 @@ pub unsafe extern "C" fn open(
     context: *mut c_void,
 ) -> c_int {
     // SAFETY: the pointers are as fi_cq(3) says.
-    entry(|| unsafe {
+    allocating(|| unsafe {
         let (domain, attr) = (Arc::<Domain>::of(domain)?, argument(attr)?);
         require(attr.flags & !FI_AFFINITY == 0, FI_EBADFLAGS)?;
         let stride = match attr.format {
@@ -76,7 +74,7 @@ pub unsafe extern "C" fn open(
             entries: Arc::new(CompletionQueue::new(domain.threading)),
             workers: Workers::new(domain.threading),
             stride,
-            bell: Bell::new(attr.wait_obj)?,
+            wait_object: WaitObject::new(attr.wait_obj)?,
             signalled: AtomicBool::new(false),
         };
         Arc::new(queue).publish(fid_cq { ops: table(&OPS), ..Default::default() }, context, out)
@@ -98,11 +96,11 @@ impl Queue {
             true => unsafe { std::slice::from_raw_parts_mut(slots, count) },
             false => &mut [],
         };
-        let mut outlet = Outlet::new(&self.entries, slots);
-        let moved = self.workers.progress_into(&mut outlet) | self.domain.triggers.fire();
-        if outlet.filled() != 0 {
+        let mut read = CqRead::new(&self.entries, slots);
+        let moved = self.workers.progress_into(&mut read) | self.domain.triggers.fire();
+        if read.filled() != 0 {
             self.workers.pace(true);
-            return outlet.filled() as isize;
+            return read.filled() as isize;
         }
         if self.entries.is_empty() {
             self.workers.pace(moved);
@@ -122,9 +120,9 @@ impl Queue {
         sources: *mut fi_addr_t,
         moved: bool,
     ) -> isize {
-        // SAFETY: the caller's promise, and each format is a prefix of `Completion`.
+        // SAFETY: the caller's promise, and each format is a prefix of `Entry`.
         let read = self.entries.read(count, |position, completion| unsafe {
-            let from = std::ptr::from_ref(completion).cast::<u8>();
+            let from = std::ptr::from_ref(&completion.entry).cast::<u8>();
             let to = buffer.cast::<u8>().add(position * self.stride);
             match self.stride == size_of::<fi_cq_tagged_entry>() {
                 true => to.copy_from_nonoverlapping(from, size_of::<fi_cq_tagged_entry>()),
@@ -145,13 +143,13 @@ impl Queue {
 }
 
 impl Waitable for Queue {
-    fn bell(&self) -> &Arc<Bell> {
-        &self.bell
+    fn wait_object(&self) -> &Arc<WaitObject> {
+        &self.wait_object
     }
 
     fn arm(&self) -> Duration {
-        let longest = self.workers.arm(&self.bell).min(self.domain.triggers.longest_sleep());
-        if self.entries.arm(&self.bell.clone().into()) { longest } else { Duration::ZERO }
+        let longest = self.workers.arm(&self.wait_object).min(self.domain.triggers.longest_sleep());
+        if self.entries.arm(&self.wait_object.clone().into()) { longest } else { Duration::ZERO }
     }
 }
 
@@ -207,7 +205,7 @@ unsafe extern "C" fn signal(cq: *mut fid_cq) -> c_int {
         // SAFETY: this is in a queue's table.
         let queue = unsafe { Arc::<Queue>::of(cq)? };
         queue.signalled.store(true, SeqCst);
-        queue.bell.ring();
+        queue.wait_object.signal();
         Ok(())
     })
 }
@@ -218,14 +216,15 @@ unsafe extern "C" fn read_error(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _fla
     counted(|| unsafe {
         let queue = Arc::<Queue>::of(cq)?;
         require(!out.is_null(), FI_EINVAL)?;
-        let Failure { completion, error, overflow } =
+        let (completion, Failure { error, overflow }) =
             queue.entries.read_failure().ok_or(-FI_EAGAIN)?;
-        (*out).op_context = completion.context as _;
-        (*out).flags = completion.flags.bits();
-        (*out).len = completion.len;
-        (*out).buf = completion.buffer as _;
-        (*out).data = completion.data;
-        (*out).tag = completion.tag;
+        let Entry { context, flags, len, buffer, data, tag } = completion.entry;
+        (*out).op_context = context as _;
+        (*out).flags = flags.bits();
+        (*out).len = len;
+        (*out).buf = buffer as _;
+        (*out).data = data;
+        (*out).tag = tag;
         (*out).olen = overflow;
         ((*out).err, (*out).prov_errno) = errno::codes(error);
         // There is no error data. A buffer that the application brought for it stays its own.

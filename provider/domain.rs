@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use engine::Regions;
 use libfabric_sys::*;
+use platform::Threading;
 use settings::Settings;
-use transport::Threading;
 
 use crate::eq::EventQueue;
 use crate::fabric::Fabric;
-use crate::handle::{Object, argument, close, entry, require, table};
+use crate::handle::{Object, allocating, argument, close, require, table};
 use crate::naming::Format;
 use crate::trigger::Triggers;
 use crate::worker::Workers;
@@ -53,7 +53,7 @@ pub unsafe extern "C" fn open(
 ) -> c_int {
     // SAFETY: the pointers are as fi_domain(3) says. `fi_domain_attr` has grown between versions,
     // so it is read field by field.
-    entry(|| unsafe {
+    allocating(|| unsafe {
         let info = argument(info)?;
         let attr = info.domain_attr;
         require(!attr.is_null(), FI_EINVAL)?;
@@ -82,7 +82,7 @@ pub unsafe extern "C" fn open(
 
 /// A domain has no events of its own, so an event queue is accepted and never written.
 unsafe extern "C" fn bind(_domain: *mut fid, other: *mut fid, flags: u64) -> c_int {
-    entry(|| {
+    allocating(|| {
         // SAFETY: `other` is an open object.
         require(unsafe { Arc::<EventQueue>::cast(other) }.is_some(), FI_EINVAL)?;
         require(flags == 0, FI_EBADFLAGS)

@@ -9,11 +9,11 @@ use std::time::Duration;
 use engine::Error;
 use libfabric_sys::*;
 use parking_lot::Mutex;
-use transport::{Buffer, Threading};
+use platform::{Destination, Threading};
 
 use crate::fabric::Fabric;
-use crate::handle::{Object, argument, array, close, counted, entry, give, require, table};
-use crate::wait::{self, Bell, Waitable};
+use crate::handle::{Object, allocating, argument, array, close, counted, give, require, table};
+use crate::wait::{self, WaitObject, Waitable};
 use crate::worker::{Worker, Workers};
 use crate::{errno, limits, ops, shared_object};
 
@@ -35,7 +35,7 @@ pub struct EventQueue {
     writable: bool,
     /// How many events may wait before it is refused more.
     size: usize,
-    bell: Arc<Bell>,
+    wait_object: Arc<WaitObject>,
 }
 
 static FID_OPS: fi_ops = ops!(fi_ops {
@@ -59,7 +59,7 @@ pub unsafe extern "C" fn open(
     context: *mut c_void,
 ) -> c_int {
     // SAFETY: the pointers are as fi_eq(3) says.
-    entry(|| unsafe {
+    allocating(|| unsafe {
         let attr = argument(attr)?;
         require(attr.flags & !(FI_WRITE | FI_AFFINITY) == 0, FI_EBADFLAGS)?;
         let queue = EventQueue {
@@ -68,7 +68,7 @@ pub unsafe extern "C" fn open(
             workers: Workers::new(Threading::SHARED),
             writable: attr.flags & FI_WRITE != 0,
             size: attr.size.max(limits::RX_SIZE),
-            bell: Bell::new(attr.wait_obj)?,
+            wait_object: WaitObject::new(attr.wait_obj)?,
         };
         Arc::new(queue).publish(fid_eq { ops: table(&OPS), ..Default::default() }, context, out)
     })
@@ -77,7 +77,7 @@ pub unsafe extern "C" fn open(
 impl EventQueue {
     fn push(&self, event: Event) {
         self.events.lock().push_back(event);
-        self.bell.ring();
+        self.wait_object.signal();
     }
 
     /// Reports the end of a control operation on the object at `handle`.
@@ -93,17 +93,17 @@ impl EventQueue {
     /// From now on reading this queue drives `worker`, even for a thread that waits already.
     pub fn drive(&self, worker: &Arc<Worker>) {
         self.workers.add(worker);
-        self.bell.ring();
+        self.wait_object.signal();
     }
 }
 
 impl Waitable for EventQueue {
-    fn bell(&self) -> &Arc<Bell> {
-        &self.bell
+    fn wait_object(&self) -> &Arc<WaitObject> {
+        &self.wait_object
     }
 
     fn arm(&self) -> Duration {
-        let longest = self.workers.arm(&self.bell);
+        let longest = self.workers.arm(&self.wait_object);
         if self.events.lock().is_empty() { longest } else { Duration::ZERO }
     }
 }
@@ -119,7 +119,7 @@ unsafe extern "C" fn read(
     counted(|| unsafe {
         let queue = Arc::<EventQueue>::of(eq)?;
         queue.workers.progress();
-        let (mut events, buffer) = (queue.events.lock(), Buffer::new(buffer.cast(), len));
+        let (mut events, buffer) = (queue.events.lock(), Destination::new(buffer.cast(), len));
         let Event::Entry(kind, bytes) = events.front().ok_or(-FI_EAGAIN)? else {
             return Err(-FI_EAVAIL);
         };

@@ -5,7 +5,8 @@ use std::sync::LazyLock;
 
 use engine::Error;
 use libfabric_sys::*;
-use transport::{Buffer, Fault};
+use platform::Destination;
+use transport::Fault;
 
 use crate::guard::guard;
 
@@ -70,8 +71,8 @@ fn text(prov_errno: c_int) -> &'static CStr {
 /// If not null, `buffer` is writable for `len` bytes.
 pub unsafe fn give_text(buffer: *mut c_char, len: usize, text: &[u8]) {
     // SAFETY: the caller's promise.
-    let buffer = unsafe { Buffer::new(buffer.cast(), len) };
-    let copied = buffer.part(0, len.saturating_sub(1)).fill(text);
+    let mut buffer = unsafe { Destination::new(buffer.cast(), len) };
+    let copied = buffer.reborrow().part(0, len.saturating_sub(1)).fill(text);
     buffer.part(copied, 1).fill(&[0]);
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use libfabric_sys::*;
 
-use crate::handle::{Object, argument, close, entry, table};
+use crate::handle::{Object, allocating, argument, close, table};
 use crate::{domain, eq, ops, shared_object, wait};
 
 pub struct Fabric;
@@ -26,7 +26,7 @@ pub unsafe extern "C" fn open(
     context: *mut c_void,
 ) -> c_int {
     // SAFETY: the pointers are as fi_fabric(3) says.
-    entry(|| unsafe {
+    allocating(|| unsafe {
         let api_version = argument(attr)?.api_version;
         let fid = fid_fabric { ops: table(&OPS), api_version, ..Default::default() };
         Arc::new(Fabric).publish(fid, context, out)

@@ -42,13 +42,13 @@ pub fn guard<R: Status>(body: impl FnOnce() -> R) -> R {
 #[cold]
 #[inline(never)]
 fn report(panic: Box<dyn Any + Send>) {
-    if panic.is::<transport::Overlap>() {
+    if panic.is::<platform::Overlap>() {
         return log::error!(
             "two threads are calling into a domain that the application opened with \
              FI_THREAD_DOMAIN: it has to serialise its calls, or ask for FI_THREAD_SAFE"
         );
     }
-    if panic.is::<transport::Poisoned>() {
+    if panic.is::<platform::Poisoned>() {
         return log::error!("an endpoint is out of use since an earlier call failed inside rsmlx");
     }
     let text = panic.downcast_ref::<String>().map(String::as_str);

@@ -7,8 +7,9 @@ use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use libfabric_sys::{FI_EBUSY, FI_EINVAL, FI_EOPBADSTATE, fi_ops, fid};
-use transport::fork::Owner;
+use libfabric_sys::{FI_EBUSY, FI_EINVAL, FI_ENOMEM, FI_EOPBADSTATE, fi_ops, fid};
+use platform::fork::Owner;
+use platform::{Destination, heap};
 
 use crate::guard::guard;
 
@@ -19,6 +20,11 @@ pub type Result<T = ()> = std::result::Result<T, c_int>;
 #[inline(always)]
 pub fn entry(body: impl FnOnce() -> Result) -> c_int {
     guard(|| body().err().unwrap_or(0))
+}
+
+/// The same for one that makes a few small allocations as it goes, as opening an object does.
+pub fn allocating(body: impl FnOnce() -> Result) -> c_int {
+    entry(|| require(heap::has_room(), FI_ENOMEM).and_then(|()| body()))
 }
 
 /// Runs the body of an entry point that returns a count or an error.
@@ -74,7 +80,7 @@ pub unsafe fn give<T>(pointer: *mut T, value: T) -> Result {
 pub unsafe fn give_bytes(buffer: *mut c_void, len: *mut usize, bytes: &[u8]) -> Result<bool> {
     // SAFETY: the caller's promise.
     unsafe {
-        let copied = transport::Buffer::new(buffer.cast(), *argument(len)?).fill(bytes);
+        let copied = Destination::new(buffer.cast(), *argument(len)?).fill(bytes);
         give(len, bytes.len()).map(|()| copied == bytes.len())
     }
 }
@@ -112,7 +118,6 @@ pub trait Object: Sized + 'static {
         out: *mut *mut Self::Fid,
     ) -> Result {
         require(!out.is_null(), FI_EINVAL)?;
-        require(transport::heap::replenish(), libfabric_sys::FI_ENOMEM)?;
         let handle =
             Handle { fid: UnsafeCell::new(fid), object: self, owner: Owner::this_process() };
         let handle = Box::into_raw(Box::new(handle));

@@ -27,21 +27,15 @@ mod trigger;
 mod wait;
 mod worker;
 
-use std::alloc::System;
 use std::ffi::CStr;
 use std::sync::{LazyLock, Once};
 
 use libfabric_sys::core::{self, Provider};
 use libfabric_sys::{fi_provider, version};
-use transport::heap::Reserving;
 
 /// Intel MPI applies the private contract of its own provider to any name that contains `mlx` in
 /// lower case. libfabric ignores case, so users still write `FI_PROVIDER=rsmlx`.
 const NAME: &CStr = c"rsMLX";
-
-// SAFETY: this is the global allocator.
-#[global_allocator]
-static HEAP: Reserving<System> = unsafe { Reserving::new(System) };
 
 const VERSION: u32 =
     match (decimal(env!("CARGO_PKG_VERSION_MAJOR")), decimal(env!("CARGO_PKG_VERSION_MINOR"))) {

@@ -4,17 +4,22 @@
 //! libfabric's log under `FI_LOG_LEVEL`. A record is one line, and none starts with `rsmlx:`,
 //! which marks the statistics.
 
+use std::fmt::{self, Write as _};
 use std::hash::BuildHasher;
 use std::io::{self, Write};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use arrayvec::ArrayString;
 use libfabric_sys::{FI_LOG_DEBUG, FI_LOG_INFO, FI_LOG_WARN, fi_log_level};
 use log::{Level, Log, Metadata, Record};
 use rustc_hash::FxBuildHasher;
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::PROVIDER;
+
+/// A longer record is cut short.
+const LONGEST: usize = 2000;
 
 struct Bridge;
 
@@ -46,16 +51,22 @@ impl Log for Bridge {
     }
 
     fn log(&self, record: &Record) {
-        let text = one_line(&record.args().to_string());
+        let text = one_line(record.args());
         let seconds = clock_gettime(ClockId::Monotonic).tv_sec as u64;
         if record.level() <= Level::Warn && is_repeat(&text, seconds) {
             return;
         }
         match core_level(record.level()) {
+            // The way to the core allocates.
+            Some(_) if !platform::heap::has_room() => {}
             Some(level) => PROVIDER.log(level, record.target(), record.line().unwrap_or(0), &text),
-            // One write, so that the lines of different ranks do not mix. If stderr is closed,
-            // there is nobody to tell.
-            None => _ = io::stderr().write_all(format!("rsmlx error: {text}\n").as_bytes()),
+            None => {
+                let mut line = ArrayString::<{ LONGEST + 16 }>::new();
+                _ = writeln!(line, "rsmlx error: {text}");
+                // One write, so that the lines of different ranks do not mix. If stderr is closed,
+                // there is nobody to tell.
+                _ = io::stderr().write_all(line.as_bytes());
+            }
         }
     }
 
@@ -75,12 +86,22 @@ fn is_repeat(text: &str, now: u64) -> bool {
     is_repeat
 }
 
-fn one_line(text: &str) -> String {
-    let mut line = String::with_capacity(text.len());
-    for c in text.chars() {
-        if c.is_control() { line.extend(c.escape_default()) } else { line.push(c) }
+/// It allocates nothing, since running out of memory has to be reported too.
+fn one_line(text: impl fmt::Display) -> ArrayString<LONGEST> {
+    struct Line(ArrayString<LONGEST>);
+
+    impl fmt::Write for Line {
+        fn write_str(&mut self, text: &str) -> fmt::Result {
+            text.chars().try_for_each(|c| match c.is_control() {
+                true => write!(self.0, "{}", c.escape_default()),
+                false => self.0.write_char(c),
+            })
+        }
     }
-    line
+
+    let mut line = Line(ArrayString::new());
+    _ = write!(line, "{text}");
+    line.0
 }
 
 #[cfg(test)]
@@ -94,6 +115,6 @@ mod tests {
 
     #[test]
     fn text_from_outside_cannot_start_a_line_of_its_own() {
-        assert_eq!(super::one_line("héte\nrsmlx: shm_sent=1"), "héte\\nrsmlx: shm_sent=1");
+        assert_eq!(&super::one_line("héte\nrsmlx: shm_sent=1"), "héte\\nrsmlx: shm_sent=1");
     }
 }

@@ -8,7 +8,7 @@ use engine::{Flags, Region};
 use libc::iovec;
 use libfabric_sys::*;
 use parking_lot::Mutex;
-use transport::Buffer;
+use platform::Shared;
 
 use crate::cntr::Counter;
 use crate::domain::Domain;
@@ -72,7 +72,8 @@ unsafe extern "C" fn register_attr(
     flags: u64,
     out: *mut *mut fid_mr,
 ) -> c_int {
-    // SAFETY: the pointers are as fi_mr(3) says. `fi_mr_attr` has grown, so it is read field by field.
+    // SAFETY: the pointers are as fi_mr(3) says. `fi_mr_attr` has grown, so it is read field by
+    // field.
     entry(|| unsafe {
         require(!attr.is_null(), FI_EINVAL)?;
         let has_kinds = Arc::<Domain>::of(domain)?.api_version >= version(1, 10);
@@ -104,11 +105,10 @@ unsafe extern "C" fn register_vector(
         let (start, len) =
             array(iov, count)?.first().map_or((0, 0), |iov| (iov.iov_base as usize, iov.iov_len));
         // MPIs register the whole address space from 0 for dynamic windows, if the mode lets them.
-        let skipped = usize::from(start == 0 && len != 0);
+        require(start != 0 || len == 0 || domain.mr_mode & FI_MR_ALLOCATED == 0, FI_EINVAL)?;
         require(start.checked_add(len).is_some(), FI_EINVAL)?;
-        require(skipped == 0 || domain.mr_mode & FI_MR_ALLOCATED == 0, FI_EINVAL)?;
-        let memory = Buffer::new((start + skipped) as *const u8, len - skipped);
-        let base = if domain.mr_mode & FI_MR_VIRT_ADDR != 0 { start + skipped } else { skipped };
+        let memory = Shared::new(start as *const u8, len);
+        let base = if domain.mr_mode & FI_MR_VIRT_ADDR != 0 { start } else { 0 };
         let key = (domain.mr_mode & FI_MR_PROV_KEY == 0).then_some(key);
         require(key != Some(FI_KEY_NOTAVAIL), FI_EKEYREJECTED)?;
         let access = Flags::from_bits_truncate(access & (FI_REMOTE_READ | FI_REMOTE_WRITE));

@@ -1,13 +1,13 @@
 //! The lines of `FI_RSMLX_STATS`.
 //!
-//! An MPI may open endpoints that it never uses, and their zeros would look like a bypass. So such a
-//! line is printed only at exit, and only by a process that has printed no other.
+//! An MPI may open endpoints that it never uses, and their zeros would look like a bypass. So such
+//! a line is printed only at exit, and only by a process that has printed no other.
 
 use std::fmt::Write as _;
 use std::io::Write as _;
 
 use parking_lot::Mutex;
-use transport::fork::PerProcess;
+use platform::fork::PerProcess;
 
 use crate::worker::Context;
 

@@ -1,7 +1,7 @@
 //! Sleeping on a queue or a counter.
 //!
-//! Nothing here runs until an application blocks. A sleeper notes the bell's count, arms all that
-//! could end its wait, looks once more, and sleeps only if the count has not changed.
+//! Nothing here runs until an application blocks. A sleeper notes the count of signals, arms all
+//! that could end its wait, looks once more, and sleeps only if the count has not changed.
 
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -23,16 +23,16 @@ use crate::handle::{Object, Result, array, entry, give, require};
 /// Polls before a sleep: a few microseconds, in which most answers come.
 const SPINS: u32 = 512;
 
-/// One object's wait object.
-pub struct Bell {
+/// What a thread sleeps on.
+pub struct WaitObject {
     kind: fi_wait_obj,
     state: Mutex<State>,
-    rung: Condvar,
+    signalled: Condvar,
 }
 
 #[derive(Default)]
 struct State {
-    rings: u64,
+    signals: u64,
     /// Made when the application asks for a file descriptor.
     descriptors: Option<Descriptors>,
 }
@@ -58,17 +58,17 @@ impl Descriptors {
     }
 }
 
-impl Wake for Bell {
+impl Wake for WaitObject {
     fn wake(self: Arc<Self>) {
-        self.ring();
+        self.signal();
     }
 }
 
 /// Something that an application can wait on.
 pub trait Waitable {
-    fn bell(&self) -> &Arc<Bell>;
+    fn wait_object(&self) -> &Arc<WaitObject>;
 
-    /// Has the bell rung at the next change, and returns the longest safe sleep.
+    /// Has the wait object signalled at the next change, and returns the longest safe sleep.
     fn arm(&self) -> Duration;
 
     /// Calls `attempt` until it gives a result, or until `timeout` milliseconds have passed. A
@@ -85,7 +85,7 @@ pub trait Waitable {
             }
             // Spin again only after work, not after a timer.
             loop {
-                let rings = self.bell().state.lock().rings;
+                let signals = self.wait_object().state.lock().signals;
                 let longest = self.arm();
                 if let Some(result) = attempt() {
                     return Some(result);
@@ -95,7 +95,7 @@ pub trait Waitable {
                 if left.is_zero() {
                     return None;
                 }
-                if longest.is_zero() || self.bell().sleep(rings, longest.min(left)) {
+                if longest.is_zero() || self.wait_object().sleep(signals, longest.min(left)) {
                     break;
                 }
             }
@@ -104,7 +104,7 @@ pub trait Waitable {
 
     /// `fi_trywait`.
     fn prepare(&self) -> Result {
-        self.bell().with_descriptors(|fds| _ = rustix::io::read(&fds.event, &mut [0; 8]))?;
+        self.wait_object().with_descriptors(|fds| _ = rustix::io::read(&fds.event, &mut [0; 8]))?;
         let longest = self.arm();
         require(!longest.is_zero(), FI_EAGAIN)?;
         // A zero time disarms the timer, which suits a sleep too long to express.
@@ -113,35 +113,35 @@ pub trait Waitable {
         let set = |fds: &Descriptors| {
             rustix::time::timerfd_settime(&fds.timer, TimerfdTimerFlags::empty(), &time)
         };
-        self.bell().with_descriptors(set)?.map(drop).map_err(os_code)
+        self.wait_object().with_descriptors(set)?.map(drop).map_err(os_code)
     }
 }
 
-impl Bell {
+impl WaitObject {
     pub fn new(kind: fi_wait_obj) -> Result<Arc<Self>> {
         let kind = match kind {
             FI_WAIT_UNSPEC => FI_WAIT_FD,
             FI_WAIT_NONE | FI_WAIT_FD | FI_WAIT_YIELD => kind,
             _ => return Err(-FI_ENOSYS),
         };
-        Ok(Arc::new(Self { kind, state: Mutex::default(), rung: Condvar::new() }))
+        Ok(Arc::new(Self { kind, state: Mutex::default(), signalled: Condvar::new() }))
     }
 
-    pub fn ring(&self) {
+    pub fn signal(&self) {
         let mut state = self.state.lock();
-        state.rings += 1;
+        state.signals += 1;
         if let Some(descriptors) = &state.descriptors {
             // This fails only if the count is huge, and so readable already.
             let _ = rustix::io::write(&descriptors.event, &1u64.to_ne_bytes());
         }
-        self.rung.notify_all();
+        self.signalled.notify_all();
     }
 
-    /// True if the bell has rung since it counted `rings`.
-    fn sleep(&self, rings: u64, longest: Duration) -> bool {
+    /// True if it has been signalled since it counted `signals`.
+    fn sleep(&self, signals: u64, longest: Duration) -> bool {
         let mut state = self.state.lock();
-        self.rung.wait_while_for(&mut state, |state| state.rings == rings, longest);
-        state.rings != rings
+        self.signalled.wait_while_for(&mut state, |state| state.signals == signals, longest);
+        state.signals != signals
     }
 
     fn with_descriptors<R>(&self, f: impl FnOnce(&Descriptors) -> R) -> Result<R> {
@@ -154,7 +154,7 @@ impl Bell {
     }
 }
 
-/// The `control` of everything that has a bell.
+/// The `control` of everything that has a wait object.
 pub unsafe extern "C" fn control<T: Waitable>(
     handle: *mut fid,
     command: c_int,
@@ -165,11 +165,13 @@ where
 {
     // SAFETY: this is in the table of `T`, and `arg` is as fi_cq(3) says for each command.
     entry(|| unsafe {
-        let bell = Arc::<T>::of(handle)?.bell();
+        let wait_object = Arc::<T>::of(handle)?.wait_object();
         match command {
-            FI_GETWAITOBJ => give(arg.cast(), bell.kind),
-            FI_GETWAIT if bell.kind != FI_WAIT_FD => Err(-FI_ENODATA),
-            FI_GETWAIT => give(arg.cast(), bell.with_descriptors(|fds| fds.epoll.as_raw_fd())?),
+            FI_GETWAITOBJ => give(arg.cast(), wait_object.kind),
+            FI_GETWAIT if wait_object.kind != FI_WAIT_FD => Err(-FI_ENODATA),
+            FI_GETWAIT => {
+                give(arg.cast(), wait_object.with_descriptors(|fds| fds.epoll.as_raw_fd())?)
+            }
             _ => Err(-FI_ENOSYS),
         }
     })
@@ -193,19 +195,19 @@ pub unsafe extern "C" fn try_wait(
 
 /// Passes one context's wake-up to everybody who sleeps on it.
 #[derive(Default)]
-pub struct Alarm(Mutex<Vec<Arc<Bell>>>);
+pub struct Waiters(Mutex<Vec<Arc<WaitObject>>>);
 
-impl Alarm {
-    pub fn add(&self, bell: &Arc<Bell>) {
-        let mut bells = self.0.lock();
-        if !bells.iter().any(|known| Arc::ptr_eq(known, bell)) {
-            bells.push(bell.clone());
+impl Waiters {
+    pub fn add(&self, wait_object: &Arc<WaitObject>) {
+        let mut objects = self.0.lock();
+        if !objects.iter().any(|known| Arc::ptr_eq(known, wait_object)) {
+            objects.push(wait_object.clone());
         }
     }
 }
 
-impl Wake for Alarm {
+impl Wake for Waiters {
     fn wake(self: Arc<Self>) {
-        self.0.lock().drain(..).for_each(|bell| bell.ring());
+        self.0.lock().drain(..).for_each(|wait_object| wait_object.signal());
     }
 }

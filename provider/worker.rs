@@ -5,15 +5,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
-use engine::{Config, Outlet, Receives, Regions};
+use engine::{Config, CqRead, Receives, Regions};
 use libfabric_sys::{FI_ENODEV, FI_ENOSPC};
+use platform::{Lock, Poisonable, Threading, scheduler, try_with};
 use settings::Settings;
 use shm_backend::Shm;
-use transport::{Fault, Identity, Lock, Mux, Poisonable, Threading, crowd};
+use transport::{Fault, Identity, Mux};
 use verbs_backend::Verbs;
 
 use crate::handle::Result;
-use crate::wait::{Alarm, Bell};
+use crate::wait::{WaitObject, Waiters};
 use crate::{errno, statistics};
 
 pub type Transports = Mux<Shm, Verbs>;
@@ -54,7 +55,7 @@ pub struct Worker {
     /// `FI_SEND` and `FI_RECV`, once the endpoint is enabled for them.
     permits: AtomicU64,
     pub context: Poisonable<Context>,
-    alarm: Arc<Alarm>,
+    waiters: Arc<Waiters>,
 }
 
 impl Worker {
@@ -66,11 +67,11 @@ impl Worker {
         threading: Threading,
     ) -> Arc<Self> {
         // SAFETY: a context's own receives are only ever reached under the context's lock.
-        let receives = Arc::new(Lock::new(unsafe { Threading::serialised() }, Receives::default()));
+        let receives = Arc::new(unsafe { Threading::serialised() }.protect(Receives::default()));
         Arc::new(Self {
             permits: AtomicU64::new(0),
-            context: Lock::new(threading, Context::new(who, transports, config, regions, receives)),
-            alarm: Arc::default(),
+            context: threading.protect(Context::new(who, transports, config, regions, receives)),
+            waiters: Arc::default(),
         })
     }
 
@@ -90,17 +91,18 @@ impl Worker {
     }
 
     #[inline(always)]
-    fn progress_into(&self, outlet: &mut Outlet) -> bool {
-        self.context.try_with(
+    fn progress_into(&self, read: &mut CqRead) -> bool {
+        try_with(
+            &self.context,
             #[inline(always)]
-            |context| context.progress_into(outlet),
+            |context| context.progress_into(read),
         ) == Some(true)
     }
 
-    /// Has `bell` rung when there is work, and returns the longest safe sleep.
-    pub fn arm(&self, bell: &Arc<Bell>) -> Duration {
-        self.alarm.add(bell);
-        self.context.lock().arm(&self.alarm.clone().into())
+    /// Has `wait_object` signalled when there is work, and returns the longest safe sleep.
+    pub fn arm(&self, wait_object: &Arc<WaitObject>) -> Duration {
+        self.waiters.add(wait_object);
+        self.context.lock().arm(&self.waiters.clone().into())
     }
 
     /// Delivers what was sent, and prints the statistics if the user wants them.
@@ -122,7 +124,7 @@ pub struct Workers {
 
 impl Workers {
     pub fn new(threading: Threading) -> Self {
-        Self { list: Lock::new(threading, Vec::new()), idle: AtomicU32::new(0) }
+        Self { list: threading.protect(Vec::new()), idle: AtomicU32::new(0) }
     }
 
     pub fn add(&self, worker: &Arc<Worker>) {
@@ -149,10 +151,10 @@ impl Workers {
 
     /// [`progress`](Self::progress) for a read of a completion queue.
     #[inline(always)]
-    pub fn progress_into(&self, outlet: &mut Outlet) -> bool {
+    pub fn progress_into(&self, read: &mut CqRead) -> bool {
         let Some(list) = self.list.try_lock() else { return false };
         match &list[..] {
-            [only] => only.progress_into(outlet),
+            [only] => only.progress_into(read),
             all => all.iter().fold(false, |moved, worker| moved | worker.progress()),
         }
     }
@@ -160,11 +162,12 @@ impl Workers {
     /// Ends a poll. If it was not `fruitful`, this may give the CPU to a thread that needs it.
     #[inline(always)]
     pub fn pace(&self, fruitful: bool) {
-        self.idle.store(if fruitful { 0 } else { crowd::idle(self.idle.load(Relaxed)) }, Relaxed);
+        self.idle
+            .store(if fruitful { 0 } else { scheduler::idle(self.idle.load(Relaxed)) }, Relaxed);
     }
 
     /// As [`Worker::arm`], for all of them.
-    pub fn arm(&self, bell: &Arc<Bell>) -> Duration {
-        self.list.lock().iter().map(|worker| worker.arm(bell)).min().unwrap_or(Duration::MAX)
+    pub fn arm(&self, wait_object: &Arc<WaitObject>) -> Duration {
+        self.list.lock().iter().map(|worker| worker.arm(wait_object)).min().unwrap_or(Duration::MAX)
     }
 }

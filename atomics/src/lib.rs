@@ -8,7 +8,7 @@ mod number;
 mod store;
 
 use half::{bf16, f16};
-use transport::Buffer;
+use platform::Shared;
 
 use long_double::LongDouble;
 use number::{Complex, Number};
@@ -103,7 +103,7 @@ pub fn is_valid(form: Form, op: Op, datatype: Datatype) -> bool {
 /// `operand` is as long as `target` except for a read, and so is `compare` for the compare form;
 /// elements that lack either are left alone. An element that a read or a failed comparison leaves
 /// as it was is not written. A pair that [`is_valid`] refuses gives meaningless values.
-pub fn apply(op: Op, datatype: Datatype, target: Buffer, operand: &[u8], compare: &[u8]) {
+pub fn apply(op: Op, datatype: Datatype, target: Shared, operand: &[u8], compare: &[u8]) {
     let apply = match datatype {
         Datatype::I8 => apply_to::<i8>,
         Datatype::U8 => apply_to::<u8>,
@@ -127,7 +127,7 @@ pub fn apply(op: Op, datatype: Datatype, target: Buffer, operand: &[u8], compare
     apply(op, target, operand, compare);
 }
 
-fn apply_to<T: Number>(op: Op, target: Buffer, operand: &[u8], compare: &[u8]) {
+fn apply_to<T: Number>(op: Op, target: Shared, operand: &[u8], compare: &[u8]) {
     // Each arm gets a loop of its own, so that nothing is decided for each element.
     macro_rules! each {
         (|$old:pat_param, $new:ident| $result:expr) => {
@@ -168,7 +168,7 @@ fn apply_to<T: Number>(op: Op, target: Buffer, operand: &[u8], compare: &[u8]) {
 /// Stores what `step` makes of each old value, operand and compare value.
 #[inline(always)]
 fn update<T: Number>(
-    target: Buffer,
+    target: Shared,
     operand: &[u8],
     compare: &[u8],
     step: impl Fn(T, T, T) -> Option<T>,
@@ -178,7 +178,9 @@ fn update<T: Number>(
     let inputs = operand.chunks_exact(size).zip(compare.chunks_exact(size));
     for (index, (operand, compare)) in inputs.take(target.len() / size).enumerate() {
         let place = target.part(index * size, size);
-        if let Some(value) = step(element(place.bytes()), element(operand), element(compare)) {
+        if let Some(value) =
+            step(element(place.source().bytes()), element(operand), element(compare))
+        {
             store::store(place, value.as_bytes());
         }
     }

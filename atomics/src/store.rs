@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
-use transport::Buffer;
+use platform::Shared;
 use zerocopy::FromBytes;
 
 #[cfg(target_arch = "aarch64")]
@@ -15,13 +15,13 @@ type Vector = u128;
 
 /// Writes `value` over `place`: with one store if it is naturally aligned and at most 16 bytes.
 #[inline(always)]
-pub fn store(place: Buffer, value: &[u8]) {
+pub fn store(place: Shared, value: &[u8]) {
     fn word<T: FromBytes>(bytes: &[u8]) -> T {
         T::read_from_bytes(bytes).expect("the caller matched on the length")
     }
     let whole = place.len() == value.len() && place.address().is_multiple_of(value.len());
-    let at = place.as_ptr();
-    // SAFETY: a buffer that is given to an operation which places data is writable, and `whole`
+    let at = std::ptr::with_exposed_provenance_mut::<u8>(place.address());
+    // SAFETY: shared memory is valid for the parts that are accessed, and `whole`
     // proves that it has the size and alignment of the store. Relaxed: the completion or
     // acknowledgement that follows is what publishes the value.
     unsafe {
@@ -34,7 +34,7 @@ pub fn store(place: Buffer, value: &[u8]) {
                 at.cast::<Vector>()
                     .write_volatile(value.as_ptr().cast::<Vector>().read_unaligned());
             }
-            _ => _ = place.fill(value),
+            _ => _ = place.destination().fill(value),
         }
     }
 }

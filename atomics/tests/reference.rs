@@ -3,7 +3,14 @@
 use atomics::Datatype::{self, *};
 use atomics::Op::{self, *};
 use atomics::{Form, apply, is_valid};
-use transport::Buffer;
+use platform::Shared;
+
+/// Memory that is never freed.
+fn leak(bytes: Vec<u8>) -> Shared {
+    let bytes = bytes.leak();
+    // SAFETY: nothing else refers to it, and the tests do not race on it.
+    unsafe { Shared::new(bytes.as_mut_ptr(), bytes.len()) }
+}
 
 /// A real and an imaginary part.
 type Value = (i128, i128);
@@ -90,13 +97,14 @@ fn check(op: Op, datatype: Datatype, misalignment: usize) {
         compare.extend(encode(datatype, other));
         after.extend(encode(datatype, reference(op, is_unsigned(datatype), old, new, other)));
     }
-    let memory = Buffer::leak(vec![0xee; before.len() + 128]);
+    let memory = leak(vec![0xee; before.len() + 128]);
     let start = 32 + memory.as_ptr().align_offset(32) + misalignment;
     let target = memory.part(start, before.len());
-    target.fill(&before);
+    target.destination().fill(&before);
     let compare = if is_valid(Form::Compare, op, datatype) { &compare[..] } else { &[] };
     apply(op, datatype, target, &operand, compare);
-    assert!(target.bytes() == after, "{op:?} on {datatype:?} at offset {misalignment}");
+    assert!(target.source().bytes() == after, "{op:?} on {datatype:?} at offset {misalignment}");
+    let memory = memory.source();
     let mut around = memory.bytes()[..start].iter().chain(&memory.bytes()[start + after.len()..]);
     assert!(around.all(|&byte| byte == 0xee));
 }
@@ -133,28 +141,28 @@ fn raw_values_are_those_of_libfabric() {
 #[test]
 fn floats_compare_as_numbers() {
     let swapped = |old: f64, other: f64| {
-        let target = Buffer::leak(old.to_ne_bytes().into());
+        let target = leak(old.to_ne_bytes().into());
         apply(Cswap, F64, target, &7f64.to_ne_bytes(), &other.to_ne_bytes());
-        target.bytes() == 7f64.to_ne_bytes()
+        target.source().bytes() == 7f64.to_ne_bytes()
     };
     assert!(swapped(0.0, -0.0) && !swapped(f64::NAN, f64::NAN));
 }
 
 #[test]
 fn long_double_keeps_more_digits_than_double() {
-    let target = Buffer::leak(encode(LongDouble, (1 << 60, 0)));
+    let target = leak(encode(LongDouble, (1 << 60, 0)));
     apply(Sum, LongDouble, target, &encode(LongDouble, (1, 0)), &[]);
-    assert_eq!(target.bytes(), encode(LongDouble, ((1 << 60) + 1, 0)));
+    assert_eq!(target.source().bytes(), encode(LongDouble, ((1 << 60) + 1, 0)));
 }
 
 #[test]
 fn reads_and_failed_comparisons_do_not_write() {
     static READ_ONLY: [u8; 8] = [5, 0, 0, 0, 0, 0, 0, 0];
     // SAFETY: the bytes live for ever, and none of these operations places data.
-    let target = unsafe { Buffer::new(READ_ONLY.as_ptr(), 8) };
+    let target = unsafe { Shared::new(READ_ONLY.as_ptr(), 8) };
     let nine = 9u64.to_le_bytes();
     for op in [Read, Min, Cswap, CswapLt] {
         apply(op, U64, target, &nine, &nine);
     }
-    assert_eq!(target.bytes(), 5u64.to_le_bytes());
+    assert_eq!(target.source().bytes(), 5u64.to_le_bytes());
 }

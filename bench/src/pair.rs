@@ -181,7 +181,7 @@ pub fn run(options: &Options, runner: &mut Runner, out: &Path) -> Result<Report>
     let parse = |line| Sample::parse(line).with_context(|| format!("this is not a sample: {line}"));
     let results = Results::group(&text.lines().map(parse).collect::<Result<Vec<_>>>()?);
     let mut report = tables::write(&results);
-    if let Some(svg) = plot::draw(&results) {
+    if let Some(svg) = plot::draw(&results)? {
         fs::write(out.join("pair.svg"), svg)?;
         report.paragraph("![Latency and bandwidth against message size](pair.svg)");
     }

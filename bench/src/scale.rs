@@ -203,7 +203,7 @@ impl Suite<'_> {
         }
     }
 
-    fn crowd(stack: Stack, ranks: usize, case: &str) -> Job<'static> {
+    fn many_ranks(stack: Stack, ranks: usize, case: &str) -> Job<'static> {
         Job { limit_seconds: 300, ..Job::new(stack, ranks, "mpi_crowd", vec![case.into()]) }
     }
 
@@ -223,7 +223,7 @@ impl Suite<'_> {
 
     fn all_pairs(&mut self) {
         let ranks = self.options.ranks;
-        let job = |stack| Self::crowd(stack, ranks, "all-pairs:1");
+        let job = |stack| Self::many_ranks(stack, ranks, "all-pairs:1");
         let both = self.interleave([self.options.subject, Stack::Intel].map(job), 1);
         let wall = both.each_ref().map(|runs| Some(runs.0.first()?.wall_seconds));
         let pss = both.each_ref().map(|runs| runs.median("pss"));
@@ -238,7 +238,7 @@ impl Suite<'_> {
     }
 
     fn allreduce(&mut self) {
-        let job = |stack| Self::crowd(stack, 16, "allreduce:1000");
+        let job = |stack| Self::many_ranks(stack, 16, "allreduce:1000");
         let yielding = Job { prefix: &["OMPI_MCA_mpi_yield_when_idle=1"], ..job(Stack::Ompi) };
         let both = self.interleave([job(self.options.subject), yielding], self.options.rounds);
         let seconds = both.map(|runs| runs.median("seconds"));
@@ -251,7 +251,7 @@ impl Suite<'_> {
     }
 
     fn threads(&mut self) {
-        let job = Self::crowd(self.options.subject, 2, "threads:10000");
+        let job = Self::many_ranks(self.options.subject, 2, "threads:10000");
         let [runs] = self.interleave([job], self.options.rounds);
         let us = runs.median("seconds").map(|seconds| seconds * 1e6);
         self.row(

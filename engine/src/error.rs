@@ -1,6 +1,8 @@
 //! Why an operation was refused, or failed later.
 
-use transport::Fault;
+use std::collections::TryReserveError;
+
+use transport::{Again, Fault};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -32,15 +34,31 @@ pub enum Error {
     Peer(#[from] Fault),
 }
 
+impl From<Again> for Error {
+    fn from(_: Again) -> Self {
+        Self::Again
+    }
+}
+
+impl From<TryReserveError> for Error {
+    fn from(_: TryReserveError) -> Self {
+        Self::NoMemory
+    }
+}
+
 impl Error {
+    /// A frame makes no sense.
+    pub(crate) const MALFORMED: Self = Self::Peer(Fault::Protocol);
+
     /// What a target can answer. On the wire each is its position here plus one.
-    const REMOTE: [Self; 6] = [
+    const REMOTE: [Self; 7] = [
         Self::Invalid,
         Self::BadKey,
         Self::OutOfRange,
         Self::Forbidden,
         Self::NoMemory,
         Self::Peer(Fault::Closed),
+        Self::Again,
     ];
 
     pub(crate) fn encode(result: Result<(), Self>) -> u8 {
@@ -50,6 +68,6 @@ impl Error {
 
     pub(crate) fn decode(status: u8) -> Result<(), Self> {
         let Some(position) = usize::from(status).checked_sub(1) else { return Ok(()) };
-        Err(Self::REMOTE.get(position).copied().unwrap_or(Fault::Protocol.into()))
+        Err(Self::REMOTE.get(position).copied().unwrap_or(Self::MALFORMED))
     }
 }

@@ -36,8 +36,8 @@ bitflags::bitflags! {
 
         /// Ours alone: no entry on success, whatever the queue's binding.
         const SILENT = 1 << 40;
-        /// Ours alone: marks the place of an error in a completion queue.
-        const FAILED = 1 << 41;
+        /// Ours alone: nothing to the same peer may start until this has ended.
+        const BARRIER = 1 << 41;
     }
 }
 

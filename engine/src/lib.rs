@@ -1,56 +1,48 @@
-//! Everything between the C interface and a transport: matching, rendezvous, RMA and atomics, and
-//! the address vectors, regions, queues and counters that they use.
+//! Everything between the C interface and a transport.
 //!
-//! A [`Context`] is the unit of locking and progress. Locks are taken in the order context, then
-//! [`Receives`], then any one of the other shared objects.
-#![forbid(unsafe_code)]
+//! The modules depend one way, from the top of this list to the bottom:
+//!
+//! - `context` posts operations, polls the transport and runs the timers.
+//! - `eager`, `rendezvous`, `rma`, `atomic` and [`collective`] are the protocols. Each has both of
+//!   its sides and its own state, and none uses another.
+//! - `state` joins what the protocols share: `peer`, `matching`, `region`, `completion` and `av`.
+//! - The rest are plain types and containers.
+//!
+//! Whatever can run out of memory reserves it before it changes anything. Locks are taken in the
+//! order context, then [`Receives`], then any one of the other shared objects.
+#![deny(unsafe_code)]
 
-mod arrival;
+mod atomic;
 mod av;
+mod chains;
 pub mod collective;
 mod completion;
 mod context;
+mod eager;
 mod error;
-mod express;
 mod flags;
-mod incoming;
-mod intake;
-mod link;
+mod iov;
 mod matching;
-mod memory;
-mod outgoing;
-mod pump;
-mod receives;
+mod peer;
 mod region;
-mod room;
-mod route;
-mod send;
+mod rendezvous;
+mod request;
+mod rma;
+mod state;
 mod table;
-mod target;
-mod upkeep;
 mod wire;
 
 pub use av::{AddressVector, Name, SharedNames};
 pub use completion::{
-    Binding, Completion, CompletionQueue, Counter, Counts, Failure, NO_SOURCE, Nothing, Reporter,
+    Binding, Completion, CompletionQueue, Counter, Counts, CqRead, Entry, Failure, NO_SOURCE,
+    Nothing, Reporter,
 };
-pub use context::{Config, Context};
+pub use context::Context;
 pub use error::Error;
 pub use flags::Flags;
-pub use intake::{Entry, Outlet};
-pub use matching::Pattern;
-pub use memory::{Buffers, total_len};
-pub use outgoing::{Action, Atomic, Request};
-pub use receives::{ANY_SOURCE, Outcome, Receive, Receives};
-pub use region::{Region, Regions, Span};
-pub use route::DIRECTORY;
-pub use wire::Spans;
-
-/// The longest operation that [`Flags::INJECT`] allows: it must fit one frame.
-pub const MAX_INJECT: usize = 4096;
-
-/// The most bytes that one atomic operation touches. Its operands must fit one frame.
-pub const MAX_ATOMIC: usize = 4096;
-
-/// The most ranges of remote memory that one operation names.
-pub const MAX_SPANS: usize = 4;
+pub use iov::{Destinations, MAX_IOV, Sources, total_len};
+pub use matching::{ANY_SOURCE, Outcome, Receive, Receives};
+pub use peer::DIRECTORY;
+pub use region::{Region, Regions};
+pub use request::{Action, Atomic, MAX_ATOMIC, MAX_INJECT, MAX_SPANS, Request, Span, Spans};
+pub use state::Config;

@@ -1,14 +1,38 @@
 //! Operations under way, named so that a late or forged name finds nothing.
 
-use std::collections::TryReserveError;
+use transport::Token;
 
-use crate::room::Container;
+use crate::error::Error;
 
 /// An index in the low 28 bits and a serial number above. It fits the 48 bits that frames have.
 pub(crate) type Id = u64;
 
 const INDEX_BITS: u32 = 28;
 const ID_MASK: Id = (1 << 48) - 1;
+
+/// The tables of a context. A [`Token`] names one, and an operation in it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Owner {
+    Eager,
+    Send,
+    Receive,
+    Initiator,
+    Target,
+    Backlog,
+}
+
+impl Owner {
+    #[inline(always)]
+    pub fn token(self, id: Id) -> Token {
+        id << 3 | self as Token
+    }
+
+    #[inline(always)]
+    pub fn of(token: Token) -> (Self, Id) {
+        use Owner::*;
+        ([Eager, Send, Receive, Initiator, Target, Backlog][token as usize & 7], token >> 3)
+    }
+}
 
 pub(crate) struct Table<T> {
     slots: Vec<Slot<T>>,
@@ -36,31 +60,42 @@ fn index(id: Id) -> usize {
 }
 
 impl<T> Table<T> {
-    /// The id that the next insertion gets.
     #[inline(always)]
-    pub fn next_id(&self) -> Id {
-        (self.serial << INDEX_BITS | self.vacant as u64) & ID_MASK
+    pub fn len(&self) -> usize {
+        self.len
     }
 
+    /// Makes room for the next insertion, and returns the id that it will get.
     #[inline(always)]
-    pub fn insert(&mut self, value: T) -> Id {
-        let id = self.next_id();
-        match self.slots.get_mut(self.vacant) {
-            Some(slot @ &mut Slot::Vacant(next)) => {
-                (*slot, self.vacant) = (Slot::Used(id, value), next);
-            }
-            _ => self.append(id, value),
+    pub fn reserve(&mut self) -> Result<Id, Error> {
+        if self.vacant == self.slots.len() {
+            self.grow()?;
         }
-        self.serial += 1;
-        self.len += 1;
-        self.grow_early();
-        id
+        Ok(self.next_id())
     }
 
     #[cold]
-    fn append(&mut self, id: Id, value: T) {
-        self.slots.push(Slot::Used(id, value));
-        self.vacant = self.slots.len();
+    fn grow(&mut self) -> Result<(), Error> {
+        self.slots.try_reserve(1)?;
+        self.slots.push(Slot::Vacant(self.vacant + 1));
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn next_id(&self) -> Id {
+        (self.serial << INDEX_BITS | self.vacant as u64) & ID_MASK
+    }
+
+    /// Follows [`reserve`](Self::reserve).
+    #[inline(always)]
+    pub fn insert(&mut self, value: T) {
+        let id = self.next_id();
+        let slot @ &mut Slot::Vacant(next) = &mut self.slots[self.vacant] else {
+            unreachable!("the list of vacant slots holds no other")
+        };
+        (*slot, self.vacant) = (Slot::Used(id, value), next);
+        self.serial += 1;
+        self.len += 1;
     }
 
     #[inline(always)]
@@ -82,32 +117,18 @@ impl<T> Table<T> {
         }
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (Id, &T)> {
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
         self.slots.iter().filter_map(|slot| match slot {
-            Slot::Used(id, value) => Some((*id, value)),
+            Slot::Used(_, value) => Some(value),
             Slot::Vacant(_) => None,
         })
     }
 
-    /// The ids of the entries that `wanted` picks, about in the order of their insertion.
-    pub fn select(&self, wanted: impl Fn(&T) -> bool) -> Vec<Id> {
-        let mut ids: Vec<_> = self.iter().filter(|(_, v)| wanted(v)).map(|(id, _)| id).collect();
-        ids.sort_unstable();
-        ids
-    }
-}
-
-impl<T> Container for Table<T> {
-    #[inline(always)]
-    fn used(&self) -> usize {
-        self.len
-    }
-
-    fn spare(&self) -> usize {
-        self.slots.capacity() - self.len
-    }
-
-    fn try_grow(&mut self, more: usize) -> Result<(), TryReserveError> {
-        self.slots.try_reserve(more)
+    /// Removes the entries that `wanted` picks.
+    pub fn extract(&mut self, mut wanted: impl FnMut(&mut T) -> bool) -> impl Iterator<Item = T> {
+        (0..self.slots.len()).filter_map(move |index| {
+            let Slot::Used(id, value) = &mut self.slots[index] else { return None };
+            wanted(value).then_some(*id).and_then(|id| self.remove(id))
+        })
     }
 }

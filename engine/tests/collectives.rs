@@ -1,32 +1,34 @@
 //! Collectives between whole contexts, over a network that delays, refuses and loses members.
 
+#[path = "model/support.rs"]
+#[expect(dead_code, reason = "the model tests use the rest")]
+mod support;
+
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use atomics::{Datatype, Op};
-use engine::collective::{Call, Group, Kind};
-use engine::{AddressVector, CompletionQueue, Config, Context, Error, Flags, Name, Regions};
-use transport::sim::{Dice, Network, Sim};
-use transport::{Buffer, Fault, Identity, Lock, Threading};
+use engine::collective::{Begin, Call, Group, Kind};
+use engine::{AddressVector, Config, Error, Flags, Name};
+use platform::{Shared, Threading};
+use transport::sim::{Network, Random, Sim};
+use transport::{Fault, Identity};
 
-struct Member {
-    context: Context<Sim>,
-    queue: Arc<CompletionQueue>,
-}
+use support::{End, Node, leak};
 
 /// One operation as one member has started it.
 struct Started {
     rank: usize,
     call: Call,
-    output: Buffer,
+    output: Shared,
     expected: Vec<u8>,
     outcome: Option<Result<(), Error>>,
 }
 
 struct World {
-    dice: Dice,
+    random: Random,
     network: Network,
-    members: Vec<Member>,
+    members: Vec<Node<Sim>>,
     lost: Option<usize>,
     started: Vec<Started>,
 }
@@ -39,32 +41,23 @@ impl World {
             Config { report_source: false, ordered: false, backlog: 2, unexpected_limit: 4096 };
         let open = |rank| {
             let who = Identity { endpoint: rank as u64 + 1, context: 0 };
-            let regions = Arc::new(Regions::new(threading));
-            let receives = Arc::new(Lock::new(threading, Default::default()));
-            let mut context = Context::new(who, network.open(who), config, regions, receives);
-            let queue = Arc::new(CompletionQueue::new(threading));
-            context.reporter().transmit.queue = Some(queue.clone());
-            context.bind_av(av.clone());
-            av.insert(Name::Native(context.address())).unwrap();
-            Member { context, queue }
+            let mut member = Node::new(who, network.open(who), config);
+            member.context.bind_av(av.clone());
+            av.insert(Name::Native(member.context.address())).unwrap();
+            member
         };
         let members = (0..size).map(open).collect();
-        Self { dice: Dice(!seed), network, members, lost: None, started: Vec::new() }
+        Self { random: Random::new(!seed), network, members, lost: None, started: Vec::new() }
     }
 
     fn poll_one(&mut self) {
-        let rank = self.dice.up_to(self.members.len() - 1);
+        let rank = self.random.up_to(self.members.len() - 1);
         if self.lost == Some(rank) {
             return;
         }
-        let Member { context, queue } = &mut self.members[rank];
-        context.progress();
-        let mut end = |index: usize, outcome| {
-            assert_eq!(self.started[index].outcome.replace(outcome), None, "it ended twice");
-        };
-        _ = queue.read(usize::MAX, |_, entry| end(entry.context, Ok(())));
-        if let Some(failure) = queue.read_failure() {
-            end(failure.completion.context, Err(failure.error));
+        self.members[rank].poll();
+        for End { entry, result, .. } in self.members[rank].ends.drain(..) {
+            assert_eq!(self.started[entry.context].outcome.replace(result), None, "it ended twice");
         }
     }
 
@@ -81,7 +74,7 @@ impl World {
             world.started.iter().all(|one| one.outcome.is_some() || world.lost == Some(one.rank))
         });
         for one in self.started.iter().filter(|one| one.outcome == Some(Ok(()))) {
-            assert!(one.output.bytes() == one.expected, "{:?} at {}", one.call, one.rank);
+            assert!(one.output.source().bytes() == one.expected, "{:?} at {}", one.call, one.rank);
         }
     }
 
@@ -92,7 +85,8 @@ impl World {
             assert!(reports.try_recv().is_err(), "a join ended before all had asked");
             let (context, report) = (&mut self.members[rank as usize].context, report.clone());
             let group = context.group(order).unwrap();
-            let joined = context.join(&group, move |result| report.send(result).unwrap()).unwrap();
+            let join = Begin::Join(Box::new(move |result| report.send(result).unwrap()));
+            let joined = context.collective(&group, join).unwrap();
             self.poll_one();
             (rank as usize, joined)
         };
@@ -110,21 +104,23 @@ impl World {
         input: &[u8],
         expected: Vec<u8>,
     ) {
-        let output = Buffer::leak(vec![0; expected.len().max(input.len())]);
-        let given = if self.dice.percent(30) { output } else { Buffer::leak(input.to_vec()) };
-        given.fill(input);
+        let output = leak(vec![0; expected.len().max(input.len())]);
+        let given = if self.random.percent(30) { output } else { leak(input.to_vec()) };
+        given.destination().fill(input);
         let (context, index) = (&mut self.members[*rank].context, self.started.len());
-        context.collective(group, call, [given, output], Flags::empty(), index).unwrap();
+        let begin =
+            Begin::Call { call, buffers: [given, output], flags: Flags::empty(), context: index };
+        context.collective(group, begin).unwrap();
         let output = output.part(0, expected.len());
         self.started.push(Started { rank: *rank, call, output, expected, outcome: None });
     }
 
     /// A call for the group, with each member's input and the output that it should get.
     fn invent(&mut self, views: &[(usize, Group)], kind: Kind, count: usize) -> Vec<Planned> {
-        let root = self.dice.up_to(views.len() - 1);
+        let root = self.random.up_to(views.len() - 1);
         let call = Call { kind, count, root: views[root].0 as u64, ..SUM };
         let lens: Vec<_> = views.iter().map(|(_, group)| group.lens(&call).unwrap()).collect();
-        let inputs: Vec<_> = lens.iter().map(|[given, _]| self.dice.bytes(*given)).collect();
+        let inputs: Vec<_> = lens.iter().map(|[given, _]| self.random.bytes(*given)).collect();
         let sum = |at: usize| inputs.iter().fold(0u8, |sum, input| sum.wrapping_add(input[at]));
         let byte = |me: usize, at: usize| match kind {
             Kind::Barrier | Kind::Broadcast => inputs[root][at],
@@ -165,13 +161,13 @@ fn operations_of_several_groups_run_at_once() {
             queues.resize(first + views.len(), Vec::new());
             for kind in Kind::ALL {
                 let longest = if kind == Kind::AllReduce { 17_000 } else { 600 };
-                let count = world.dice.pick(&[0, 1, 7, longest]);
+                let count = world.random.pick(&[0, 1, 7, longest]);
                 let plans = world.invent(&views, kind, count);
                 queues[first..].iter_mut().zip(plans).for_each(|(queue, plan)| queue.push(plan));
             }
         }
         while !queues.is_empty() {
-            let chosen = world.dice.up_to(queues.len() - 1);
+            let chosen = world.random.up_to(queues.len() - 1);
             let (view, call, input, expected) = queues[chosen].pop().unwrap();
             queues.retain(|queue| !queue.is_empty());
             world.start(&view, call, &input, expected);
@@ -186,16 +182,16 @@ fn operations_of_several_groups_run_at_once() {
 fn lose_a_member(seed: u64) {
     let (size, dies, absent) = (2 + seed as usize % 6, seed % 4 < 2, seed.is_multiple_of(2));
     let mut world = World::new(seed, size);
-    let (views, lost) = (world.join(&everybody(size)), world.dice.up_to(size - 1));
+    let (views, lost) = (world.join(&everybody(size)), world.random.up_to(size - 1));
     for kind in Kind::ALL {
-        let count = world.dice.pick(&[0, 5, 3000]);
+        let count = world.random.pick(&[0, 5, 3000]);
         for (view, call, input, expected) in world.invent(&views, kind, count) {
             if !absent || view.0 != lost {
                 world.start(&view, call, &input, expected);
             }
         }
     }
-    (0..world.dice.up_to(10 * size)).for_each(|_| world.poll_one());
+    (0..world.random.up_to(10 * size)).for_each(|_| world.poll_one());
     let context = &mut world.members[lost].context;
     match dies {
         true => world.network.kill(context.address().identity()),
@@ -235,19 +231,19 @@ fn counts_that_disagree_fail_and_leave_the_group_usable() {
 fn a_refused_call_keeps_the_members_in_step() {
     let mut world = World::new(2, 3);
     let views = world.join(&[0, 1]);
-    let (context, byte) = (&mut world.members[0].context, Buffer::leak(vec![0]));
+    let (context, byte) = (&mut world.members[0].context, leak(vec![0]));
     assert_eq!(context.group(&[0, 0]).err(), Some(Error::Invalid));
     assert_eq!(context.group(&[0, 3]).err(), Some(Error::UnknownAddress));
-    let strangers = context.group(&[1, 2]).unwrap();
+    let others = context.group(&[1, 2]).unwrap();
     for (group, call) in [
-        (&strangers, SUM),
+        (&others, SUM),
         (&views[0].1, Call { count: 2, ..SUM }),
         (&views[0].1, Call { count: usize::MAX, ..SUM }),
         (&views[0].1, Call { op: Some(Op::Write), ..SUM }),
         (&views[0].1, Call { kind: Kind::Reduce, root: 2, ..SUM }),
     ] {
-        let refusal = context.collective(group, call, [byte; 2], Flags::empty(), 0);
-        assert_eq!(refusal, Err(Error::Invalid), "{call:?}");
+        let begin = Begin::Call { call, buffers: [byte; 2], flags: Flags::empty(), context: 0 };
+        assert_eq!(context.collective(group, begin).err(), Some(Error::Invalid), "{call:?}");
     }
     views.iter().for_each(|view| world.start(view, SUM, &[1], vec![2]));
     world.finish();

@@ -87,7 +87,7 @@ static void check_pair(const struct type *type, enum fi_op code, enum form form)
         FAIL("type %d, operation %d, form %d should be %s", type->id, code, form, defined ? "valid" : "invalid");
     if (defined) CHECK(most >= ELEMENTS && attr.count == most && attr.size == size);
 
-    struct region r = expose(b, window, ROOM, READ_WRITE);
+    struct region r = register_region(b, window, ROOM, READ_WRITE);
     void *source = code == FI_ATOMIC_READ ? NULL : operand;
     event got = OUTCOME(ATTEMPT(
         form == BASE    ? fi_atomic(a->ep, source, ELEMENTS, NULL, B, r.address, r.key, type->id, code, op)
@@ -116,7 +116,7 @@ CASE(vector_and_message_forms_gather_and_scatter_elements)
 {
     PAIR(.op_flags = FI_DELIVERY_COMPLETE);
     uint32_t window[5] = {0}, x[] = {1, 2, 3, 4}, old[4];
-    struct region r = expose(b, window, sizeof window, READ_WRITE);
+    struct region r = register_region(b, window, sizeof window, READ_WRITE);
     struct fi_ioc in[] = {{x, 1}, {x + 1, 3}}, out[] = {{old + 1, 3}, {old, 1}};
     struct fi_rma_ioc places[] = {{r.address + 12, 2, r.key}, {r.address, 2, r.key}};
 #define MESSAGE(code) (&(struct fi_msg_atomic){in, NULL, 2, B, places, 2, FI_UINT32, code, op, 0})
@@ -146,7 +146,7 @@ CASE(counts_run_from_zero_to_the_stated_limit)
     OK(fi_fetch_atomicvalid(a->ep, FI_UINT64, FI_BXOR, &most));
     size_t size = 8 * (most + 1);
     char *window = calloc(1, size), *x = patterned(size, 1), *old = blank(size);
-    struct region r = expose(b, window, size, READ_WRITE);
+    struct region r = register_region(b, window, size, READ_WRITE);
 #define XOR(count) \
     ATTEMPT(fi_fetch_atomic(a->ep, x, count, NULL, old, NULL, B, r.address, r.key, FI_UINT64, FI_BXOR, op))
     FAILS(XOR(most + 1), FI_EMSGSIZE);
@@ -169,7 +169,7 @@ CASE(atomics_from_one_origin_apply_in_order)
     enum { STEPS = 300 };
     uint64_t word = 0, old[STEPS];
     struct op *reads[STEPS];
-    struct region r = expose(b, &word, 8, READ_WRITE);
+    struct region r = register_region(b, &word, 8, READ_WRITE);
     for (uint64_t i = 0; i < STEPS; i++) {
         POST(fi_inject_atomic(a->ep, &i, 1, B, r.address, r.key, FI_UINT64, FI_ATOMIC_WRITE));
         reads[i] = START(fi_fetch_atomic(a->ep, NULL, 1, NULL, &old[i], NULL, B, r.address, r.key,
@@ -187,8 +187,8 @@ CASE(a_wrong_key_range_or_right_fails_and_changes_nothing)
     PAIR();
     char *window = blank(16), *old = blank(16);
     uint64_t x[2] = {1, 1};
-    struct region both = expose(b, window, 16, READ_WRITE), read = expose(b, window, 16, FI_REMOTE_READ),
-                  write = expose(b, window, 16, FI_REMOTE_WRITE);
+    struct region both = register_region(b, window, 16, READ_WRITE), read = register_region(b, window, 16, FI_REMOTE_READ),
+                  write = register_region(b, window, 16, FI_REMOTE_WRITE);
 #define ADD(at, key) START(fi_atomic(a->ep, x, 2, NULL, B, both.address + at, key, FI_UINT64, FI_SUM, op))
 #define FETCH_WITH(code, key) \
     START(fi_fetch_atomic(a->ep, x, 2, NULL, old, NULL, B, both.address, key, FI_UINT64, code, op))
@@ -210,7 +210,7 @@ static void draw_tickets(void)
     if (transports && rank % 2 == 0) unsetenv("FI_RSMLX_TRANSPORTS");
     struct node *me = JOIN();
     uint64_t word = 0, one = 1, draws = scaled(2000, 50), total = draws * ranks;
-    struct region r = expose(me, &word, 8, READ_WRITE);
+    struct region r = register_region(me, &word, 8, READ_WRITE);
     if (!rank) {
         board->values[0] = r.address;
         board->values[1] = r.key;

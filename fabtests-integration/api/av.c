@@ -223,7 +223,7 @@ CASE(a_vector_opened_for_ids_names_no_source_until_it_is_given_one)
         OK(fi_av_set_user_id(a->av, from, id, 0));
         EQ(source_of_a_message(b, to, a), id);
     }
-    struct region r = expose(a, blank(8), 8, FI_REMOTE_WRITE);
+    struct region r = register_region(a, blank(8), 8, FI_REMOTE_WRITE);
     DONE(START(fi_writedata(b->ep, "a letter", 8, NULL, 9, to, r.address, r.key, op)));
     EQ(next_stray(a).src_addr, 41);
     OK(fi_close(&r.mr->fid));

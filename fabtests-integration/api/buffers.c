@@ -130,7 +130,7 @@ CASE(replaced_pages_are_never_sent_or_filled_stale)
     size_t size = MiB;
     char *out = map_pages(size), *in = map_pages(size);
     warm_up(out, in, size);
-    struct region r = expose(b, in, size, READ_WRITE);
+    struct region r = register_region(b, in, size, READ_WRITE);
     for (int turn = 0; turn < 2 * WAYS; turn++) {
         replace_pages(turn % 2 ? in : out, size, turn / 2);
         fill(out, size, 100 + turn);

@@ -285,7 +285,7 @@ CASE(each_operation_counts_once_on_its_own_counter)
 {
     PAIR(.counters = true);
     char *window = blank(LARGE), *local = patterned(LARGE, 1);
-    struct region r = expose(b, window, LARGE, READ_WRITE);
+    struct region r = register_region(b, window, LARGE, READ_WRITE);
     uint64_t one = 1, old;
     transfer(a, B, b, A, LARGE, 1);
     POST(fi_tinject(a->ep, local, 8, B, 1));

@@ -19,7 +19,7 @@ static const char *exercise(struct node *me)
     /* Ranks are forks of one process, so this holds different bytes at one address in each. */
     static char window[2 * MiB], back[MiB];
     fill(window, MiB, rank);
-    struct region r = expose(me, window, sizeof window, READ_WRITE);
+    struct region r = register_region(me, window, sizeof window, READ_WRITE);
     board->values[rank] = r.key;
     barrier();
     int next = (rank + 1) % ranks, previous = (rank + ranks - 1) % ranks;

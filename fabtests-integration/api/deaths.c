@@ -23,7 +23,7 @@ static pid_t start_peer(void (*body)(void))
 static void greet_then_sleep(void)
 {
     b = JOIN();
-    struct region r = expose(b, blank(LARGE), LARGE, READ_WRITE);
+    struct region r = register_region(b, blank(LARGE), LARGE, READ_WRITE);
     board->values[0] = r.address;
     board->values[1] = r.key;
     all_to_all(b, 8);

@@ -2,8 +2,8 @@
 #include "support/support.h"
 
 /* The receiver asks after the sources of its receives twice a second, right after a poll. With
- * many of them that takes long enough for others to send and close meanwhile. */
-enum { SENDERS = 400 };
+ * many receives that takes long enough for a source to send and close meanwhile. */
+enum { SENDERS = 400, IDLE_RECEIVES = 500000 };
 
 static void send_and_close_one_by_one(void)
 {
@@ -13,7 +13,7 @@ static void send_and_close_one_by_one(void)
     double start = now();
     for (uint64_t i = 0; i < SENDERS; i++) {
         fi_addr_t to = meet_slot(senders[i], 0);
-        while (now() < start + 0.95 + 0.2 * i / SENDERS) continue;
+        while (now() < start + 0.9 + 1.2 * i / SENDERS) continue;
         POST(fi_tinject(senders[i]->ep, &i, 8, to, 7));
         close_node(senders[i]);
     }
@@ -21,19 +21,17 @@ static void send_and_close_one_by_one(void)
 
 HOST_CASE(a_directed_receive_gets_the_message_of_a_peer_that_sent_it_and_closed)
 {
-    for (int round = 0; round < 3; round++) {
-        memset(board, 0, sizeof *board);
-        pid_t child = spawn(1, send_and_close_one_by_one);
-        DOZE_UNTIL(board->slots[SENDERS].published);
-        publish(a = OPEN(), 0);
-        uint64_t got[SENDERS];
-        struct op *arrivals[SENDERS];
-        for (int i = 0; i < SENDERS; i++) arrivals[i] = receive(a, meet_slot(a, i + 1), &got[i], 8, 7);
-        board->step = 1;
-        for (int i = 0; i < SENDERS; i++) DONE(arrivals[i]), EQ(got[i], i);
-        REAP(child);
-        close_node(a);
-    }
+    pid_t child = spawn(1, send_and_close_one_by_one);
+    DOZE_UNTIL(board->slots[SENDERS].published);
+    publish(a = OPEN(), 0);
+    uint64_t got[SENDERS];
+    struct op *arrivals[SENDERS];
+    for (int i = 0; i < SENDERS; i++) arrivals[i] = receive(a, meet_slot(a, i + 1), &got[i], 8, 7);
+    fi_addr_t self = meet(a, a->name);
+    for (int i = 0; i < IDLE_RECEIVES; i++) OK(fi_trecv(a->ep, NULL, 0, NULL, self, 8, 0, NULL));
+    board->step = 1;
+    for (int i = 0; i < SENDERS; i++) DONE(arrivals[i]), EQ(got[i], i);
+    REAP(child);
 }
 
 /* A new endpoint receives one message from `a`, and closes. Returns its address. */

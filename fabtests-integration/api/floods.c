@@ -108,7 +108,7 @@ HOST_CASE(a_sender_that_polls_only_when_it_is_refused_keeps_its_memory_flat)
     a = OPEN(.manual = true, .selective = true, .counters = true), b = OPEN();
     fi_addr_t to = meet(a, b->name);
     static volatile uint64_t word;
-    struct region r = expose(b, (void *)&word, 8, READ_WRITE);
+    struct region r = register_region(b, (void *)&word, 8, READ_WRITE);
     long before = status_field("RssAnon");
     for (uint64_t value = 1; value <= 200 * 1000; value++) {
         UNTIL(fi_inject_write(a->ep, &value, 8, to, r.address, r.key) == 0, (poll_node(a), progress()));
@@ -137,7 +137,7 @@ CASE(more_reads_than_may_be_in_flight_wait_their_turn_and_all_complete)
     static struct op *reads[MANY];
     PAIR();
     char *data = patterned(MANY, 1), *got = blank(MANY);
-    struct region r = expose(b, data, MANY, FI_REMOTE_READ);
+    struct region r = register_region(b, data, MANY, FI_REMOTE_READ);
     for (int i = 0; i < MANY; i++)
         reads[i] = START(fi_read(a->ep, got + i, 1, NULL, B, r.address + i, r.key, op));
     for (int i = 0; i < MANY; i++) DONE(reads[i]);

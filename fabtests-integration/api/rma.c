@@ -22,7 +22,7 @@ static void move_every_size(struct node *target, fi_addr_t to)
 {
     EACH_SIZE(size) {
         char *window = blank(size + 3), *back = blank(size);
-        struct region r = expose(target, window, size + 3, READ_WRITE);
+        struct region r = register_region(target, window, size + 3, READ_WRITE);
         uint64_t at = r.address + 3;
         for (int form = 0; form < 3; form++) {
             char *out = patterned(size, form);
@@ -79,7 +79,7 @@ CASE(one_operation_spans_several_regions)
         split(cuts, 4, out, size);
         for (int i = 0; i < 4; i++) {
             windows[i] = blank(cuts[i].iov_len);
-            regions[i] = expose(b, windows[i], cuts[i].iov_len + 1, READ_WRITE);
+            regions[i] = register_region(b, windows[i], cuts[i].iov_len + 1, READ_WRITE);
             remote[i] = (struct fi_rma_iov){regions[i].address, cuts[i].iov_len, regions[i].key};
         }
         split(local, 3, out, size);
@@ -102,7 +102,7 @@ CASE(cq_data_reaches_the_target_after_the_written_bytes)
     struct op *bystander = START(fi_recv(b->ep, blank(8), 8, NULL, ANY, op));
     EACH_SIZE(size) {
         char *window = blank(size), *out = patterned(size, size);
-        struct region r = expose(b, window, size + 1, FI_REMOTE_WRITE);
+        struct region r = register_region(b, window, size + 1, FI_REMOTE_WRITE);
         struct op *write = NULL;
         if (size % 2 && size < 4096) POST(fi_inject_writedata(a->ep, out, size, ~size, B, r.address, r.key));
         else write = START(fi_writedata(a->ep, out, size, NULL, ~size, B, r.address, r.key, op));
@@ -121,7 +121,7 @@ CASE(a_fenced_operation_sees_all_that_went_before)
 {
     PAIR();
     char *window = blank(LARGE), *back = blank(LARGE), *last = patterned(8, 9);
-    struct region r = expose(b, window, LARGE, READ_WRITE);
+    struct region r = register_region(b, window, LARGE, READ_WRITE);
     struct op *write = write_with(patterned(LARGE, 1), LARGE, r.address, r.key, 0);
     struct op *send = send_with(a, B, patterned(8, 5), 8, 5, FI_FENCE);
     hear(b, A, 8, 5);
@@ -164,7 +164,7 @@ CASE(a_wrong_or_closed_key_fails_and_changes_nothing)
 {
     PAIR();
     char *window = blank(LARGE);
-    struct region r = expose(b, window, LARGE, READ_WRITE);
+    struct region r = register_region(b, window, LARGE, READ_WRITE);
     uint64_t end = r.address + LARGE;
     check_refused(window, end, r.key ^ 1, FI_EKEYREJECTED, FI_EKEYREJECTED);
     check_refused(window, end, r.key ^ 1ul << 63, FI_EKEYREJECTED, FI_EKEYREJECTED);
@@ -177,7 +177,7 @@ CASE(a_range_outside_the_region_fails_and_changes_nothing)
 {
     PAIR();
     char *window = blank(LARGE);
-    struct region r = expose(b, window, LARGE, READ_WRITE);
+    struct region r = register_region(b, window, LARGE, READ_WRITE);
     check_refused(window, r.address + LARGE + 1, r.key, FI_EACCES, FI_EACCES);
     check_refused(window, r.address + 7, r.key, FI_EACCES, FI_EACCES);
     check_refused(window, 4, r.key, FI_EACCES, FI_EACCES); /* wraps around */
@@ -190,7 +190,7 @@ CASE(a_missing_access_right_fails_and_changes_nothing)
     char *window = blank(LARGE);
     uint64_t rights[] = {FI_REMOTE_READ, FI_REMOTE_WRITE, FI_SEND | FI_RECV | FI_READ | FI_WRITE};
     for (size_t i = 0; i < COUNT(rights); i++) {
-        struct region r = expose(b, window, LARGE, rights[i]);
+        struct region r = register_region(b, window, LARGE, rights[i]);
         check_refused(window, r.address + LARGE, r.key, i == 1 ? 0 : FI_EACCES, i == 0 ? 0 : FI_EACCES);
         OK(fi_close(&r.mr->fid));
     }
@@ -200,7 +200,7 @@ CASE(one_bad_piece_fails_the_whole_write)
 {
     PAIR();
     char *window = blank(16);
-    struct region r = expose(b, window, 16, READ_WRITE);
+    struct region r = register_region(b, window, 16, READ_WRITE);
     struct iovec local = {patterned(16, 1), 16};
     struct fi_rma_iov remote[] = {{r.address, 8, r.key}, {r.address + 9, 8, r.key}};
     struct op *write = START(fi_writemsg(a->ep, &(struct fi_msg_rma){&local, NULL, 1, B, remote, 2, op, 7},
@@ -214,7 +214,7 @@ CASE(one_bad_piece_fails_the_whole_write)
 CASE(a_refused_write_is_reported_even_if_no_completion_was_wanted)
 {
     PAIR(.counters = true);
-    struct region r = expose(b, blank(8), 8, READ_WRITE);
+    struct region r = register_region(b, blank(8), 8, READ_WRITE);
     FAILS(START(fi_write(a->ep, "message", 8, NULL, B, r.address, ~r.key, op)), FI_EKEYREJECTED);
     POST(fi_inject_write(a->ep, "message", 8, B, r.address, ~r.key));
     EQ(next_stray(a).err, FI_EKEYREJECTED);
@@ -229,7 +229,7 @@ CASE(a_region_closed_during_a_transfer_is_not_touched_again)
     for (int turns = 0; turns < 12; turns++) {
         char *window = map_pages(LARGE), *local = patterned(LARGE, 1);
         fill(window, LARGE, 1);
-        struct region r = expose(b, window, LARGE, READ_WRITE);
+        struct region r = register_region(b, window, LARGE, READ_WRITE);
         struct op *op = (turns % 2 ? put : get)(local, LARGE, r.address, r.key);
         for (int i = 0; i < turns / 2; i++) progress();
         int closed;
@@ -251,7 +251,7 @@ CASE(a_key_tells_nothing_about_the_next)
     int flips[64] = {0};
     uint64_t previous = 0;
     for (int i = 0; i < KEYS; i++) {
-        struct region r = expose(a, flips, sizeof flips, READ_WRITE);
+        struct region r = register_region(a, flips, sizeof flips, READ_WRITE);
         for (int bit = 0; bit < 64; bit++) flips[bit] += (r.key ^ previous) >> bit & 1;
         previous = r.key;
         OK(fi_close(&r.mr->fid));

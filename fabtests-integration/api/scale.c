@@ -52,7 +52,7 @@ static void *share_an_endpoint(void *argument)
         struct flag flags[3] = {0};
         uint64_t one = 1, old;
         fill(out, size, i * THREADS + tag);
-        struct region r = expose(node, out, size, FI_REMOTE_READ);
+        struct region r = register_region(node, out, size, FI_REMOTE_READ);
         POST_SHARED(fi_trecv(node->ep, in, size, NULL, !side, tag, 0, &flags[0]));
         POST_SHARED(fi_tsend(node->ep, out, size, NULL, !side, tag, &flags[1]));
         POST_SHARED(fi_fetch_atomic(node->ep, &one, 1, NULL, &old, NULL, !side, total->address,
@@ -73,7 +73,7 @@ static void *share_an_endpoint(void *argument)
 static void share_two_endpoints(void)
 {
     PAIR(.threading = FI_THREAD_SAFE, .counters = true);
-    for (int i = 0; i < 2; i++) total_regions[i] = expose(i ? b : a, &totals[i], 8, READ_WRITE);
+    for (int i = 0; i < 2; i++) total_regions[i] = register_region(i ? b : a, &totals[i], 8, READ_WRITE);
     in_threads(share_an_endpoint);
     for (int i = 0; i < 2; i++) {
         EQ(totals[i], THREADS * scaled(1000, 24));
@@ -208,7 +208,7 @@ HOST_CASE(no_table_limits_regions_or_counters)
     static uint64_t words[REGIONS];
     struct fid_cntr *counters[MANY];
     PAIR();
-    for (int i = 0; i < REGIONS; i++) words[i] = i, regions[i] = expose(b, &words[i], 8, READ_WRITE);
+    for (int i = 0; i < REGIONS; i++) words[i] = i, regions[i] = register_region(b, &words[i], 8, READ_WRITE);
     for (int i = 0; i < MANY; i++) {
         OK(fi_cntr_open(b->domain, &(struct fi_cntr_attr){0}, &counters[i], NULL));
         OK(fi_cntr_add(counters[i], i));

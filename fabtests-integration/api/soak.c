@@ -162,7 +162,7 @@ CASE(mixed_traffic_stays_correct_and_memory_stays_flat)
 {
     struct node *me = OPEN(.op_flags = FI_DELIVERY_COMPLETE);
     memset(&window, 0, sizeof window);
-    struct region region = expose(me, &window, sizeof window, READ_WRITE);
+    struct region region = register_region(me, &window, sizeof window, READ_WRITE);
     assemble(__func__, me, region);
     double start = now(), seconds = knob("RSMLX_TEST_SECONDS", 3);
     long peaks[4] = {0}; /* in each quarter of the run */

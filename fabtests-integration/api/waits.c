@@ -61,7 +61,7 @@ CASE(a_forked_child_is_refused_by_every_object_and_fires_no_trigger)
     PAIR(.more_caps = FI_TRIGGER);
     transfer(a, B, b, A, 8, 9);
     counter = open_counter(a);
-    region = expose(a, blank(8), 8, READ_WRITE);
+    region = register_region(a, blank(8), 8, READ_WRITE);
     OK(fi_eq_open(a->fabric, &(struct fi_eq_attr){0}, &events, NULL));
     OK(fi_av_set(a->av, &(struct fi_av_set_attr){.flags = FI_UNIVERSE}, &set, NULL));
     OK(defer(B, counter, 1, &trigger));

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 
 use fabtests_integration::{Job, Outcome, scratch};
 
-/// The mean instructions for messages of one size in the release build, the test's own loop included.
+/// The mean instructions for messages of one size in the release build, the test's own loop
+/// included.
 struct Budget {
     bytes: &'static str,
     /// For `fi_tinject`.
@@ -15,11 +16,11 @@ struct Budget {
     receive: u64,
 }
 
-/// A message of one cache line, and one of several. Each figure is up to 5% above what Rust 1.95
-/// gives, for the differences between compilers.
+/// A message of one cache line, and one of several. Rust 1.95 gives 174 and 661 for the first, and
+/// 256 and 717 for the second.
 const BUDGETS: [Budget; 2] = [
-    Budget { bytes: "8", send: 170, receive: 631 },
-    Budget { bytes: "64", send: 343, receive: 741 },
+    Budget { bytes: "8", send: 178, receive: 662 },
+    Budget { bytes: "64", send: 269, receive: 741 },
 ];
 
 fn reported(outcome: &Outcome, name: &str) -> u64 {

@@ -1,8 +1,11 @@
 //! Engine frames, into a context with operations under way.
 #![no_main]
 
-#[path = "../../engine/tests/model/stranger.rs"]
-mod stranger;
+#[path = "../../engine/tests/model/frame_fuzzer.rs"]
+mod frame_fuzzer;
+#[path = "../../engine/tests/model/support.rs"]
+#[expect(dead_code, reason = "the model tests use the rest")]
+mod support;
 
 // A seed, then frames that each follow their length in units of 4 bytes.
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
@@ -11,5 +14,5 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         let len = 4 * usize::from(*rest.split_off_first()?);
         rest.split_off(..len.min(rest.len()))
     });
-    stranger::confront(seed.into(), frames);
+    frame_fuzzer::feed(seed.into(), frames);
 });

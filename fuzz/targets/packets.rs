@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use transport::contract::Record;
 use transport::{Fault, Identity, MAX_FRAME, Notify, Peer, Token};
-use verbs_backend::packet::{Card, Header, LinkEnd, Location, VERSION};
-use verbs_backend::protocol::{Config, Full, LinkId, Protocol, Route, Wire};
+use verbs_backend::packet::{ConnEnd, Header, Location, SessionHeader, VERSION};
+use verbs_backend::protocol::{Config, ConnId, Full, Protocol, Route, Wire};
 use zerocopy::{FromZeros, IntoBytes};
 
 const RC_SLOTS: usize = 2;
@@ -16,7 +16,7 @@ const RC_SLOTS: usize = 2;
 #[derive(Default)]
 struct Outbox {
     packets: VecDeque<Vec<u8>>,
-    links: [bool; RC_SLOTS],
+    conns: [bool; RC_SLOTS],
 }
 
 impl Wire for Outbox {
@@ -28,44 +28,45 @@ impl Wire for Outbox {
         &mut self,
         _: Route,
         head: &Header,
-        card: Option<&Card>,
+        session_header: Option<&SessionHeader>,
         body: &[u8],
     ) -> Result<(), Full> {
-        self.packets.push_back([head.as_bytes(), card.map_or(&[], Card::as_bytes), body].concat());
+        self.packets.push_back(
+            [head.as_bytes(), session_header.map_or(&[], SessionHeader::as_bytes), body].concat(),
+        );
         Ok(())
     }
 
-    fn send_rc(&mut self, link: LinkId, head: &Header, body: &[u8]) -> Result<(), Full> {
-        assert!(self.links[usize::from(link)], "a closed link was used");
+    fn send_rc(&mut self, conn: ConnId, head: &Header, body: &[u8]) -> Result<(), Full> {
+        assert!(self.conns[usize::from(conn)], "a closed connection was used");
         self.packets.push_back([head.as_bytes(), body].concat());
         Ok(())
     }
 
-    fn open_link(&mut self, _: Peer) -> Result<(LinkId, LinkEnd), Fault> {
-        let link = self.links.iter().position(|open| !open).ok_or(Fault::Exhausted)?;
-        self.links[link] = true;
-        Ok((link as LinkId, LinkEnd::new_zeroed()))
+    fn open_conn(&mut self, _: Peer) -> Result<(ConnId, ConnEnd), Fault> {
+        let conn = self.conns.iter().position(|open| !open).ok_or(Fault::Exhausted)?;
+        self.conns[conn] = true;
+        Ok((conn as ConnId, ConnEnd::new_zeroed()))
     }
 
-    fn connect_link(&mut self, _: LinkId, _: Route, _: &LinkEnd) -> Result<(), Fault> {
+    fn establish_conn(&mut self, _: ConnId, _: Route, _: &ConnEnd) -> Result<(), Fault> {
         Ok(())
     }
 
-    fn close_link(&mut self, link: LinkId) -> Vec<Token> {
-        self.links[usize::from(link)] = false;
-        Vec::new()
+    fn close_conn(&mut self, conn: ConnId, _: impl FnMut(Token)) {
+        self.conns[usize::from(conn)] = false;
     }
 
-    fn is_copying(&self, _: LinkId) -> bool {
+    fn is_copying(&self, _: ConnId) -> bool {
         false
     }
 
-    fn obstacle(&mut self, _: Route) -> Option<Fault> {
+    fn local_fault(&mut self, _: Route) -> Option<Fault> {
         None
     }
 
-    fn ends(&self, _: Route) -> (String, String) {
-        Default::default()
+    fn ends(&self, _: Route) -> (impl std::fmt::Display, impl std::fmt::Display) {
+        ("ours", "theirs")
     }
 }
 
@@ -100,7 +101,7 @@ libfuzzer_sys::fuzz_target!(|script: &[u8]| {
             (3, Some(packet)) => packet.resize(usize::from(x) << (y % 7), z),
             (4, Some(packet)) => protocol.receive(packet, wire, None::<&mut Record>),
             (5, _) => _ = theirs.packets.pop_front(),
-            (6, _) => protocol.deliver(record),
+            (6, _) => _ = protocol.deliver(record),
             _ => {
                 for packet in theirs.packets.drain(..theirs.packets.len().min(x.into())) {
                     protocol.receive(&packet, wire, Some(&mut *record));

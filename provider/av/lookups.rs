@@ -62,8 +62,7 @@ impl AddressVector {
             let error = match naming::lookup(socket) {
                 Ok(address) => {
                     self.failing.0.lock().remove(&socket);
-                    self.table.link(socket, address);
-                    return Ok(());
+                    return self.table.bind_socket(socket, address);
                 }
                 Err(error) => error,
             };

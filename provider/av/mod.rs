@@ -11,12 +11,12 @@ use engine::Name;
 use libfabric_sys::*;
 
 use self::lookups::Failing;
-use self::shared::Shared;
+use self::shared::NamedTable;
 use crate::collective::set::{self, Sets};
 use crate::domain::Domain;
 use crate::guard::guard;
 use crate::handle::{
-    Object, Result, argument, array, close, entry, give, give_bytes, require, table,
+    Object, Result, allocating, argument, array, close, entry, give, give_bytes, require, table,
 };
 use crate::{errno, naming, ops, shared_object};
 
@@ -49,7 +49,7 @@ pub unsafe extern "C" fn open(
     context: *mut c_void,
 ) -> c_int {
     // SAFETY: the pointers are as fi_av(3) says.
-    entry(|| unsafe {
+    allocating(|| unsafe {
         let domain = Arc::<Domain>::of(domain)?;
         let attr = attr.as_mut().ok_or(-FI_EINVAL)?;
         require(attr.flags & !(FI_SYMMETRIC | FI_READ | FI_AV_USER_ID) == 0, FI_EBADFLAGS)?;
@@ -62,7 +62,7 @@ pub unsafe extern "C" fn open(
             require(!read_only, FI_EINVAL)?;
             engine::AddressVector::new(domain.threading, context_bits)
         } else {
-            let shared = Shared::open(CStr::from_ptr(attr.name), domain.format, read_only)?;
+            let shared = NamedTable::open(CStr::from_ptr(attr.name), domain.format, read_only)?;
             if attr.map_addr.is_null() {
                 attr.map_addr = shared.map().cast_mut().cast();
             }

@@ -16,9 +16,9 @@ use crate::naming::Format;
 /// The most bytes of a name, which leaves room for the address format.
 const MAX_NAME: usize = named::MAX_NAME - size_of::<u32>();
 
-pub struct Shared(Table);
+pub struct NamedTable(Table);
 
-impl Shared {
+impl NamedTable {
     /// Domains with different address formats have different vectors under one name.
     pub fn open(name: &CStr, format: Format, read_only: bool) -> Result<Self> {
         require(name.count_bytes() <= MAX_NAME, FI_EINVAL).inspect_err(|_| {
@@ -57,7 +57,7 @@ fn decode(record: Record) -> Option<Name> {
     Address::parse(&record).ok().map(Name::Native).or_else(|| socket().map(Name::Socket))
 }
 
-impl SharedNames for Shared {
+impl SharedNames for NamedTable {
     fn insert(&self, name: Name) -> std::result::Result<usize, Error> {
         self.0.insert(&encode(name)).ok_or(Error::NoMemory)
     }

@@ -1,7 +1,7 @@
 //! Joining groups, and what a collective address stands for: a joined group or a set.
 //!
 //! Addresses are numbers that are never used twice, so a stale one is an error and nothing worse.
-//! A port's groups are locked before its context.
+//! An endpoint's groups are locked before its context.
 
 pub mod set;
 
@@ -11,14 +11,14 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use engine::Error;
-use engine::collective::Group;
+use engine::collective::{Begin, Group};
 use libfabric_sys::*;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use self::set::Set;
-use crate::endpoint::{Endpoint, Port};
-use crate::handle::{Object, Result, argument, close, entry, require};
+use crate::endpoint::{BaseEndpoint, Endpoint};
+use crate::handle::{Object, Result, allocating, argument, close, require};
 use crate::{errno, ops};
 
 /// Far from every index of an address vector, so that a mix-up is noticed.
@@ -27,11 +27,11 @@ fn fresh_address() -> fi_addr_t {
     NEXT.fetch_add(1, Relaxed)
 }
 
-/// The groups that one port has joined, by their addresses.
+/// The groups that one endpoint has joined, by their addresses.
 #[derive(Default)]
 pub struct Groups(Mutex<FxHashMap<fi_addr_t, Group>>);
 
-impl Port {
+impl BaseEndpoint {
     pub fn group(&self, address: fi_addr_t) -> Result<Group> {
         if let Some(joined) = self.groups.0.lock().get(&address) {
             return Ok(joined.clone());
@@ -50,7 +50,7 @@ impl Port {
 
 /// What stands behind a `fid_mc`.
 struct Membership {
-    port: Arc<Port>,
+    base: Arc<BaseEndpoint>,
     address: fi_addr_t,
     /// Shared with a join that is under way, which reports nothing once this has gone.
     open: Arc<()>,
@@ -68,8 +68,8 @@ impl Object for Membership {
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        if let Some(group) = self.port.groups.0.lock().remove(&self.address) {
-            self.port.worker.context.lock().leave(&group);
+        if let Some(group) = self.base.groups.0.lock().remove(&self.address) {
+            self.base.worker.context.lock().leave(&group);
         }
     }
 }
@@ -84,18 +84,18 @@ pub unsafe extern "C" fn join(
     context: *mut c_void,
 ) -> c_int {
     // SAFETY: the pointers are as fi_collective(3) says, and `publish` stores a handle in `out`.
-    entry(|| unsafe {
+    allocating(|| unsafe {
         // Without this flag the call is for multicast.
         require(flags & FI_COLLECTIVE != 0, FI_ENOSYS)?;
         require(flags & !(FI_COLLECTIVE | FI_SEND | FI_RECV) == 0, FI_EBADFLAGS)?;
-        let port = &Endpoint::of(endpoint)?.port;
+        let base = &Endpoint::of(endpoint)?.base;
         let set = argument(wanted.cast::<fi_collective_addr>())?.set;
-        let group = port.group(Set::cast(set.cast_mut().cast()).ok_or(-FI_EINVAL)?.address)?;
-        let events = port.bound.lock().events.clone().ok_or(-FI_ENOEQ)?;
-        events.drive(&port.worker);
+        let group = base.group(Set::cast(set.cast_mut().cast()).ok_or(-FI_EINVAL)?.address)?;
+        let events = base.bound.lock().events.clone().ok_or(-FI_ENOEQ)?;
+        events.drive(&base.worker);
 
         let address = fresh_address();
-        let membership = Membership { port: port.clone(), address, open: Arc::default() };
+        let membership = Membership { base: base.clone(), address, open: Arc::default() };
         let open = Arc::downgrade(&membership.open);
         membership.publish(fid_mc { fi_addr: address, ..Default::default() }, context, out)?;
         let (handle, context) = (*out as usize, context as usize);
@@ -105,8 +105,8 @@ pub unsafe extern "C" fn join(
             }
         };
         // Held throughout: another thread may see the event, and use the group, before we return.
-        let mut groups = port.groups.0.lock();
-        let joined = port.worker.context.lock().join(&group, report);
+        let mut groups = base.groups.0.lock();
+        let joined = base.worker.context.lock().collective(&group, Begin::Join(Box::new(report)));
         let joined = joined.map(|group| _ = groups.insert(address, group));
         drop(groups);
         joined.map_err(errno::code).inspect_err(|_| _ = close::<Membership>((*out).cast()))

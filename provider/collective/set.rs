@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::av::AddressVector;
-use crate::handle::{Object, Result, argument, close, entry, give, require, table};
+use crate::handle::{Object, Result, allocating, argument, close, entry, give, require, table};
 use crate::{errno, ops};
 
 /// Every set supports every collective, so these restrict nothing.
@@ -92,7 +92,7 @@ pub unsafe extern "C" fn open(
     context: *mut c_void,
 ) -> c_int {
     // SAFETY: the pointers are as fi_av_set(3) says.
-    entry(|| unsafe {
+    allocating(|| unsafe {
         let (av, attr) = (Arc::<AddressVector>::of(av)?, argument(attr)?);
         require(attr.flags & !(FI_UNIVERSE | KINDS) == 0, FI_EBADFLAGS)?;
         require(attr.comm_key_size == 0, FI_EOPNOTSUPP)?;

@@ -1,7 +1,8 @@
 //! Endpoints: opening, binding, enabling and closing.
 //!
 //! A plain endpoint, each context of a scalable one, and a shared receive context are all a
-//! [`Port`]. An [`Endpoint`] is a handle on one with its own default flags, which makes aliases.
+//! [`BaseEndpoint`]. An [`Endpoint`] is a handle on one with its own default flags, which makes
+//! aliases.
 
 mod name;
 mod options;
@@ -28,23 +29,23 @@ use crate::collective::Groups;
 use crate::cq::Queue;
 use crate::domain::Domain;
 use crate::eq::EventQueue;
-use crate::handle::{Object, Result, argument, close, entry, is_shared, require, table};
+use crate::handle::{Object, Result, allocating, argument, close, is_shared, require, table};
 use crate::worker::{Transports, Worker, Workers, open_transports};
 use crate::{limits, ops, transfer};
 
 pub struct Endpoint {
-    /// The port's worker and whether it heeds sources, one load nearer the small-message path.
+    /// The endpoint's worker and whether it heeds sources, one load nearer the small-message path.
     worker: Arc<Worker>,
     directed: bool,
     transmit_flags: AtomicU64,
     receive_flags: AtomicU64,
-    pub port: Arc<Port>,
+    pub base: Arc<BaseEndpoint>,
     /// Shared with this endpoint's aliases, which must close before it.
     aliases: Arc<()>,
     is_alias: bool,
 }
 
-pub struct Port {
+pub struct BaseEndpoint {
     pub domain: Arc<Domain>,
     pub worker: Arc<Worker>,
     caps: u64,
@@ -60,7 +61,7 @@ enum Role {
     SharedReceive(Members),
 }
 
-/// The objects that a port keeps open.
+/// The objects that an endpoint keeps open.
 #[derive(Default)]
 pub struct Bound {
     pub enabled: bool,
@@ -69,7 +70,7 @@ pub struct Bound {
     queues: Vec<Arc<Queue>>,
     counters: Vec<Arc<Counter>>,
     shared_transmit: Option<Arc<SharedTransmit>>,
-    shared_receive: Option<Arc<Port>>,
+    shared_receive: Option<Arc<BaseEndpoint>>,
 }
 
 impl Bound {
@@ -132,7 +133,7 @@ impl Object for Endpoint {
     }
 
     fn is_busy(&self) -> bool {
-        let has_members = matches!(&self.port.role, Role::SharedReceive(members) if members.any());
+        let has_members = matches!(&self.base.role, Role::SharedReceive(members) if members.any());
         !self.is_alias && (is_shared(&self.aliases) || has_members)
     }
 }
@@ -145,7 +146,7 @@ impl Endpoint {
             directed: caps & FI_DIRECTED_RECV != 0,
             transmit_flags: attributes.transmit_flags.into(),
             receive_flags: attributes.receive_flags.into(),
-            port: Arc::new(Port {
+            base: Arc::new(BaseEndpoint {
                 domain,
                 worker,
                 caps,
@@ -179,7 +180,7 @@ impl Endpoint {
 impl Drop for Endpoint {
     fn drop(&mut self) {
         if !self.is_alias {
-            self.port.close();
+            self.base.close();
         }
     }
 }
@@ -191,7 +192,7 @@ pub unsafe extern "C" fn open(
     context: *mut c_void,
 ) -> c_int {
     // SAFETY: the pointers are as fi_endpoint(3) says.
-    entry(|| unsafe {
+    allocating(|| unsafe {
         let (domain, info) = (Arc::<Domain>::of(domain)?, argument(info)?);
         let attributes = Attributes::read(domain, info)?;
         let worker = attributes.open_worker(domain, Identity::fresh())?;
@@ -206,27 +207,27 @@ pub unsafe extern "C" fn open(
 
 unsafe extern "C" fn bind(endpoint: *mut fid, other: *mut fid, flags: u64) -> c_int {
     // SAFETY: this is in an endpoint's table, and `other` is an open object.
-    entry(|| unsafe {
-        let port = &Endpoint::of(endpoint)?.port;
-        let mut bound = port.bound.lock();
+    allocating(|| unsafe {
+        let base = &Endpoint::of(endpoint)?.base;
+        let mut bound = base.bound.lock();
         if let Some(events) = Arc::<EventQueue>::cast(other) {
             return set_once(&mut bound.events, events);
         }
         require(!bound.enabled, FI_EOPBADSTATE)?;
         if let Some(av) = Arc::<AddressVector>::cast(other) {
-            port.check_domain(&av.domain).and_then(|()| set_once(&mut bound.av, av))
+            base.check_domain(&av.domain).and_then(|()| set_once(&mut bound.av, av))
         } else if let Some(queue) = Arc::<Queue>::cast(other) {
-            port.bind_queue(queue, flags).map(|()| bound.queues.push(queue.clone()))
+            base.bind_queue(queue, flags).map(|()| bound.queues.push(queue.clone()))
         } else if let Some(counter) = Arc::<Counter>::cast(other) {
-            port.bind_counter(counter, flags).map(|()| bound.counters.push(counter.clone()))
+            base.bind_counter(counter, flags).map(|()| bound.counters.push(counter.clone()))
         } else if let Some(shared) = Arc::<SharedTransmit>::cast(other) {
-            port.check_domain(&shared.domain)
+            base.check_domain(&shared.domain)
                 .and_then(|()| set_once(&mut bound.shared_transmit, shared))
         } else {
-            let shared = &Endpoint::cast(other).ok_or(-FI_EINVAL)?.port;
-            port.check_domain(&shared.domain)?;
+            let shared = &Endpoint::cast(other).ok_or(-FI_EINVAL)?.base;
+            base.check_domain(&shared.domain)?;
             require(bound.shared_receive.is_none(), FI_EINVAL)?;
-            shared.admit(port)?;
+            shared.admit(base)?;
             set_once(&mut bound.shared_receive, shared)
         }
     })
@@ -236,7 +237,7 @@ fn set_once<T>(place: &mut Option<Arc<T>>, object: &Arc<T>) -> Result {
     require(Arc::ptr_eq(place.get_or_insert_with(|| object.clone()), object), FI_EINVAL)
 }
 
-impl Port {
+impl BaseEndpoint {
     fn check_domain(&self, other: &Arc<Domain>) -> Result {
         require(Arc::ptr_eq(&self.domain, other), FI_EDOMAIN)
     }
@@ -248,12 +249,10 @@ impl Port {
         let mut context = self.worker.context.lock();
         let reporter = context.reporter();
         let both = [(FI_TRANSMIT, &mut reporter.transmit), (FI_RECV, &mut reporter.receive)];
-        let chosen: Vec<_> =
-            both.into_iter().filter(|(direction, _)| flags & direction != 0).collect();
-        require(chosen.iter().all(|(_, binding)| binding.queue.is_none()), FI_EINVAL)?;
-        for (_, binding) in chosen {
-            *binding =
-                Binding { queue: Some(queue.entries.clone()), selective: flags != directions };
+        let chosen = both.map(|(direction, binding)| (flags & direction != 0).then_some(binding));
+        require(chosen.iter().flatten().all(|binding| !binding.is_bound()), FI_EINVAL)?;
+        for binding in chosen.into_iter().flatten() {
+            *binding = Binding::new(&queue.entries, flags != directions);
         }
         Ok(())
     }
@@ -270,7 +269,7 @@ impl Port {
         Ok(())
     }
 
-    /// `FI_SEND` and `FI_RECV`, as far as the capabilities let this port start operations.
+    /// `FI_SEND` and `FI_RECV`, as far as the capabilities let this endpoint start operations.
     fn directions(&self) -> u64 {
         const MODIFIERS: u64 =
             FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
@@ -303,11 +302,8 @@ impl Port {
         };
         let av = bound.av.as_ref().ok_or(-FI_ENOAV)?;
         let (mut context, mut directions) = (self.worker.context.lock(), self.directions());
-        require(
-            directions & FI_SEND == 0 || context.reporter().transmit.queue.is_some(),
-            FI_ENOCQ,
-        )?;
-        require(directions & FI_RECV == 0 || context.reporter().receive.queue.is_some(), FI_ENOCQ)?;
+        require(directions & FI_SEND == 0 || context.reporter().transmit.is_bound(), FI_ENOCQ)?;
+        require(directions & FI_RECV == 0 || context.reporter().receive.is_bound(), FI_ENOCQ)?;
         context.bind_av(av.table.clone());
         naming.announce(&mut context);
         drop(context);

@@ -79,7 +79,7 @@ impl Naming {
 unsafe extern "C" fn get_name(handle: *mut fid, buffer: *mut c_void, len: *mut usize) -> c_int {
     // SAFETY: the pointers are as fi_cm(3) says.
     entry(|| unsafe {
-        match &Endpoint::of(handle)?.port.role {
+        match &Endpoint::of(handle)?.base.role {
             Role::Plain(naming) => naming.give(buffer, len),
             Role::ContextOf(parent) => parent.naming.give(buffer, len),
             Role::SharedReceive(_) => Err(-FI_EOPNOTSUPP),
@@ -91,9 +91,9 @@ unsafe extern "C" fn get_name(handle: *mut fid, buffer: *mut c_void, len: *mut u
 unsafe extern "C" fn set_name(handle: *mut fid, name: *mut c_void, len: usize) -> c_int {
     // SAFETY: the pointers are as fi_cm(3) says.
     entry(|| unsafe {
-        let port = &Endpoint::of(handle)?.port;
-        let Role::Plain(naming) = &port.role else { return Err(-FI_EOPNOTSUPP) };
-        require(!port.bound.lock().enabled, FI_EOPBADSTATE)?;
+        let base = &Endpoint::of(handle)?.base;
+        let Role::Plain(naming) = &base.role else { return Err(-FI_EOPNOTSUPP) };
+        require(!base.bound.lock().enabled, FI_EOPBADSTATE)?;
         match naming.format.decode(array(name.cast::<u8>(), len)?).map_err(errno::code)? {
             Name::Socket(socket) => naming.listen(socket),
             Name::Native(_) => Err(-FI_EINVAL),

@@ -10,7 +10,7 @@ use super::Endpoint;
 use crate::handle::{Object, Result, argument, entry, give, give_bytes, require};
 use crate::info::{RX_OP_FLAGS, TX_OP_FLAGS};
 use crate::limits::{INJECT_SIZE, MAX_MSG_SIZE};
-use crate::ops;
+use crate::{errno, ops};
 
 pub static OPS: fi_ops_ep = ops!(fi_ops_ep {
     cancel: cancel,
@@ -23,7 +23,7 @@ pub unsafe extern "C" fn control(handle: *mut fid, command: c_int, arg: *mut c_v
     entry(|| unsafe {
         let endpoint = Endpoint::of(handle)?;
         match command {
-            FI_ENABLE => endpoint.port.enable(),
+            FI_ENABLE => endpoint.base.enable(),
             FI_GETOPSFLAG => match *argument(arg.cast::<u64>())? & (FI_TRANSMIT | FI_RECV) {
                 FI_TRANSMIT => give(arg.cast(), endpoint.transmit_flags()),
                 FI_RECV => give(arg.cast(), endpoint.receive_flags()),
@@ -31,6 +31,7 @@ pub unsafe extern "C" fn control(handle: *mut fid, command: c_int, arg: *mut c_v
             },
             FI_SETOPSFLAG => endpoint.set_flags(*argument(arg.cast())?),
             FI_ALIAS => {
+                require(platform::heap::has_room(), FI_ENOMEM)?;
                 let (request, alias) = (argument(arg.cast::<fi_alias>())?, endpoint.alias());
                 alias.set_flags(request.flags)?;
                 alias.hand_over((*handle).fclass, (*handle).context, request.fid.cast())
@@ -47,7 +48,7 @@ impl Endpoint {
             directed: self.directed,
             transmit_flags: self.transmit_flags().into(),
             receive_flags: self.receive_flags().into(),
-            port: self.port.clone(),
+            base: self.base.clone(),
             aliases: self.aliases.clone(),
             is_alias: true,
         }
@@ -71,12 +72,12 @@ impl Endpoint {
 unsafe extern "C" fn cancel(handle: *mut fid, context: *mut c_void) -> isize {
     let result = entry(|| {
         // SAFETY: this is in an endpoint's table.
-        let (port, context) = (unsafe { &Endpoint::of(handle)?.port }, context as usize);
-        while let Some(operation) = port.domain.triggers.withdraw(port, Some(context)) {
-            port.report_failure(&operation, Error::Canceled);
+        let (base, context) = (unsafe { &Endpoint::of(handle)?.base }, context as usize);
+        require(platform::heap::has_room() || !base.domain.triggers.are_waiting(), FI_ENOMEM)?;
+        while let Some(operation) = base.domain.triggers.withdraw(base, Some(context)) {
+            base.report_failure(&operation, Error::Canceled).map_err(errno::code)?;
         }
-        port.reporter().context.lock().cancel(context);
-        Ok(())
+        base.reporter().context.lock().cancel(context).map_err(errno::code)
     });
     result as isize
 }

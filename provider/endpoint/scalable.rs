@@ -13,7 +13,8 @@ use std::time::{Duration, Instant};
 use engine::{DIRECTORY, Regions};
 use libfabric_sys::*;
 use parking_lot::Mutex;
-use transport::{Address, Identity, Threading};
+use platform::Threading;
+use transport::{Address, Identity};
 
 use super::name::Naming;
 use super::{Attributes, Endpoint, Role, set_once};
@@ -21,9 +22,9 @@ use crate::av::AddressVector;
 use crate::domain::Domain;
 use crate::eq::EventQueue;
 use crate::errno::os_code;
-use crate::handle::{Object, Result, argument, close, entry, require, table};
+use crate::handle::{Object, Result, allocating, argument, close, entry, require, table};
 use crate::limits::MAX_CONTEXTS;
-use crate::wait::{Bell, Waitable};
+use crate::wait::{WaitObject, Waitable};
 use crate::worker::{Worker, open_transports};
 use crate::{ops, shared_object};
 
@@ -61,7 +62,7 @@ pub unsafe extern "C" fn open(
     context: *mut c_void,
 ) -> c_int {
     // SAFETY: the pointers are as fi_endpoint(3) says.
-    entry(|| unsafe {
+    allocating(|| unsafe {
         let (domain, info) = (Arc::<Domain>::of(domain)?, argument(info)?);
         let (attributes, counts) = (Attributes::read(domain, info)?, argument(info.ep_attr)?);
         require(counts.tx_ctx_cnt.max(counts.rx_ctx_cnt) <= MAX_CONTEXTS, FI_EINVAL)?;
@@ -110,7 +111,7 @@ unsafe extern "C" fn open_transmit(
     context: *mut c_void,
 ) -> c_int {
     // SAFETY: the pointers are as fi_endpoint(3) says.
-    entry(|| unsafe {
+    allocating(|| unsafe {
         let parent = Arc::<Scalable>::of(handle)?;
         let mut attributes = parent.one_way(FI_RECV);
         attributes.transmit_flags =
@@ -130,7 +131,7 @@ unsafe extern "C" fn open_receive(
     context: *mut c_void,
 ) -> c_int {
     // SAFETY: the pointers are as fi_endpoint(3) says.
-    entry(|| unsafe {
+    allocating(|| unsafe {
         let parent = Arc::<Scalable>::of(handle)?;
         let mut attributes = parent.one_way(FI_SEND | FI_READ | FI_WRITE);
         attributes.receive_flags =
@@ -144,7 +145,7 @@ unsafe extern "C" fn open_receive(
 
 unsafe extern "C" fn bind(handle: *mut fid, other: *mut fid, _flags: u64) -> c_int {
     // SAFETY: this is in a scalable endpoint's table, and `other` is an open object.
-    entry(|| unsafe {
+    allocating(|| unsafe {
         let scalable = Arc::<Scalable>::of(handle)?;
         let Some(av) = Arc::<AddressVector>::cast(other) else {
             // The endpoint itself has no events.
@@ -167,17 +168,17 @@ unsafe extern "C" fn get_name(handle: *mut fid, buffer: *mut c_void, len: *mut u
 
 struct Directory {
     worker: Arc<Worker>,
-    bell: Arc<Bell>,
+    wait_object: Arc<WaitObject>,
     stop: AtomicBool,
 }
 
 impl Waitable for Directory {
-    fn bell(&self) -> &Arc<Bell> {
-        &self.bell
+    fn wait_object(&self) -> &Arc<WaitObject> {
+        &self.wait_object
     }
 
     fn arm(&self) -> Duration {
-        self.worker.arm(&self.bell)
+        self.worker.arm(&self.wait_object)
     }
 }
 
@@ -199,11 +200,11 @@ impl DirectoryThread {
         let address = worker.context.lock().address();
         let directory = Arc::new(Directory {
             worker,
-            bell: Bell::new(FI_WAIT_NONE)?,
+            wait_object: WaitObject::new(FI_WAIT_NONE)?,
             stop: AtomicBool::new(false),
         });
         let served = directory.clone();
-        let thread = transport::thread::spawn("rsmlx-directory", move || {
+        let thread = platform::thread::spawn("rsmlx-directory", move || {
             served.wait(-1, || {
                 served.worker.progress();
                 served.stop.load(SeqCst).then_some(())
@@ -217,7 +218,7 @@ impl DirectoryThread {
 impl Drop for DirectoryThread {
     fn drop(&mut self) {
         self.0.stop.store(true, SeqCst);
-        self.0.bell.ring();
+        self.0.wait_object.signal();
         // A panic there has been printed already, and changes nothing now.
         let _ = self.1.take().map(JoinHandle::join);
     }

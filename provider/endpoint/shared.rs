@@ -3,16 +3,16 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use engine::{ANY_SOURCE, Error, Pattern, Receive, Receives};
+use engine::{ANY_SOURCE, Error, Receive, Receives};
 use libfabric_sys::*;
 use parking_lot::Mutex;
-use transport::{Fault, Identity, Lock, Mux};
+use platform::Lock;
+use transport::{Fault, Identity, Mux};
 
-use super::post::Wanted;
-use super::{Attributes, Endpoint, Port, Role};
+use super::{Attributes, BaseEndpoint, Endpoint, Role};
 use crate::av::AddressVector;
 use crate::domain::Domain;
-use crate::handle::{Object, Result, close, entry, table};
+use crate::handle::{Object, Result, allocating, close, table};
 use crate::worker::Worker;
 use crate::{ops, shared_object};
 
@@ -34,7 +34,7 @@ pub unsafe extern "C" fn open_transmit(
         cancel, getopt, setopt, tx_ctx, rx_ctx, rx_size_left, tx_size_left
     });
     // SAFETY: the pointers are as fi_endpoint(3) says.
-    entry(|| unsafe {
+    allocating(|| unsafe {
         let shared = SharedTransmit { domain: Arc::<Domain>::of(domain)?.clone() };
         Arc::new(shared).publish(fid_stx { ops: table(&OPS), ..Default::default() }, context, out)
     })
@@ -44,7 +44,7 @@ pub unsafe extern "C" fn open_transmit(
 /// that wait carry them.
 pub struct Members {
     receives: Arc<Lock<Receives>>,
-    ports: Mutex<Vec<Option<Arc<Port>>>>,
+    bases: Mutex<Vec<Option<Arc<BaseEndpoint>>>>,
 }
 
 pub unsafe extern "C" fn open_receive(
@@ -54,15 +54,15 @@ pub unsafe extern "C" fn open_receive(
     context: *mut c_void,
 ) -> c_int {
     // SAFETY: the pointers are as fi_endpoint(3) says.
-    entry(|| unsafe {
+    allocating(|| unsafe {
         let (domain, attr) =
             (Arc::<Domain>::of(domain)?, attr.as_ref().copied().unwrap_or_default());
         let attributes = Attributes::new(domain, attr.caps, &fi_tx_attr::default(), &attr);
         let worker =
             attributes.worker(domain, Identity::fresh(), Mux::new(None, Err(Fault::Unreachable)));
-        let receives = Arc::new(Lock::new(domain.threading, Receives::default()));
-        worker.context.lock().share_receives(receives.clone(), u32::MAX);
-        let role = Role::SharedReceive(Members { receives, ports: Mutex::default() });
+        let receives = Arc::new(domain.threading.protect(Receives::default()));
+        worker.context.lock().share_receives(Some((receives.clone(), u32::MAX)));
+        let role = Role::SharedReceive(Members { receives, bases: Mutex::default() });
         Endpoint::new(domain, worker, &attributes, role).hand_over(FI_CLASS_SRX_CTX, context, out)
     })
 }
@@ -72,62 +72,70 @@ impl Members {
         self.first().is_some()
     }
 
-    fn first(&self) -> Option<Arc<Port>> {
-        self.ports.lock().iter().flatten().next().cloned()
+    fn first(&self) -> Option<Arc<BaseEndpoint>> {
+        self.bases.lock().iter().flatten().next().cloned()
     }
 
     /// Posts a receive on `shared`. It completes at the endpoint that its message comes through.
-    pub fn receive(&self, shared: &Port, wanted: &Wanted) -> std::result::Result<(), Error> {
-        let source = match wanted.source {
+    pub fn receive(
+        &self,
+        shared: &BaseEndpoint,
+        tag: u64,
+        ignore: u64,
+        receive: &mut Receive,
+    ) -> std::result::Result<(), Error> {
+        let source = match receive.source {
             ANY_SOURCE => 0,
             index => {
                 shared.av().ok_or(Error::UnknownAddress)?.table.address(index)?.identity().endpoint
             }
         };
-        let pattern = Pattern { source, tag: wanted.tag, ignore: wanted.ignore };
-        let mut receive =
-            Receive::new(wanted.buffers.clone(), wanted.source, wanted.flags, wanted.context);
         loop {
-            let Some(outcome) = self.receives.lock().post(pattern, receive)? else { return Ok(()) };
+            let outcome = self.receives.lock().post(source, tag, ignore, receive)?;
+            let Some(outcome) = outcome else { return Ok(()) };
             let member =
-                outcome.member.and_then(|number| self.ports.lock().get(number as usize)?.clone());
-            let worker = member.map_or_else(|| shared.reporter(), |port| port.worker.clone());
-            let Some(rest) = worker.context.lock().settle(outcome) else { return Ok(()) };
-            receive = rest;
+                outcome.member.and_then(|number| self.bases.lock().get(number as usize)?.clone());
+            let worker = member.map_or_else(|| shared.reporter(), |base| base.worker.clone());
+            if !worker.context.lock().settle(outcome) {
+                return Ok(());
+            }
         }
     }
 }
 
-impl Port {
-    pub(super) fn admit(&self, member: &Arc<Port>) -> Result {
+impl BaseEndpoint {
+    pub(super) fn admit(&self, member: &Arc<BaseEndpoint>) -> Result {
         let (Role::SharedReceive(members), Role::Plain(_)) = (&self.role, &member.role) else {
             return Err(-FI_EINVAL);
         };
-        let mut ports = members.ports.lock();
-        member.worker.context.lock().share_receives(members.receives.clone(), ports.len() as u32);
-        ports.push(Some(member.clone()));
+        let mut bases = members.bases.lock();
+        member
+            .worker
+            .context
+            .lock()
+            .share_receives(Some((members.receives.clone(), bases.len() as u32)));
+        bases.push(Some(member.clone()));
         Ok(())
     }
 
-    pub(super) fn dismiss(&self, member: &Arc<Port>) {
+    pub(super) fn dismiss(&self, member: &Arc<BaseEndpoint>) {
         if let Role::SharedReceive(members) = &self.role {
-            for place in members.ports.lock().iter_mut() {
-                place.take_if(|port| Arc::ptr_eq(port, member));
+            for place in members.bases.lock().iter_mut() {
+                place.take_if(|base| Arc::ptr_eq(base, member));
             }
             // What still arrives there must not take the others' receives.
-            let own = Arc::new(Lock::new(self.domain.threading, Receives::default()));
-            member.worker.context.lock().share_receives(own, 0);
+            member.worker.context.lock().share_receives(None);
         }
     }
 
     /// The endpoint that speaks for a shared receive context where no message decides which.
-    fn delegate(&self) -> Option<Arc<Port>> {
+    fn delegate(&self) -> Option<Arc<BaseEndpoint>> {
         if let Role::SharedReceive(members) = &self.role { members.first() } else { None }
     }
 
-    /// The worker whose queues hear of this port's cancelled and refused operations.
+    /// The worker whose queues hear of this endpoint's cancelled and refused operations.
     pub(super) fn reporter(&self) -> Arc<Worker> {
-        self.delegate().map_or_else(|| self.worker.clone(), |port| port.worker.clone())
+        self.delegate().map_or_else(|| self.worker.clone(), |base| base.worker.clone())
     }
 
     pub fn av(&self) -> Option<Arc<AddressVector>> {

@@ -12,8 +12,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{iter, mem, ptr, slice};
 
+use platform::fork::Owner;
 use rustix::net::{Shutdown, listen, shutdown};
-use transport::fork::Owner;
 use transport::{Address, Fault};
 use zerocopy::IntoBytes;
 
@@ -27,13 +27,13 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A port that tells peers one endpoint's address.
 pub struct Listener {
-    port: Arc<Port>,
+    port: Arc<Listening>,
     name: SocketAddr,
     thread: Option<JoinHandle<()>>,
     owner: Owner,
 }
 
-struct Port {
+struct Listening {
     socket: TcpListener,
     closed: AtomicBool,
 }
@@ -49,7 +49,7 @@ impl Listener {
         if name.ip().is_unspecified() {
             name.set_ip(reachable(name.ip(), running_interfaces()?));
         }
-        let port = Arc::new(Port { socket, closed: AtomicBool::new(false) });
+        let port = Arc::new(Listening { socket, closed: AtomicBool::new(false) });
         Ok(Self { port, name, thread: None, owner: Owner::this_process() })
     }
 
@@ -62,13 +62,13 @@ impl Listener {
     pub fn serve(&mut self, address: Address) -> io::Result<()> {
         if self.thread.is_none() {
             let (port, reply) = (self.port.clone(), [&GREETING, address.as_bytes()].concat());
-            self.thread = Some(transport::thread::spawn("rsmlx-names", move || port.run(&reply))?);
+            self.thread = Some(platform::thread::spawn("rsmlx-names", move || port.run(&reply))?);
         }
         Ok(())
     }
 }
 
-impl Port {
+impl Listening {
     fn run(&self, reply: &[u8]) {
         while !self.closed.load(Relaxed) {
             match self.socket.accept() {

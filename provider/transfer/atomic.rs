@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 
 use atomics::{Datatype, Form, Op};
-use engine::{Action, Atomic, Buffers, MAX_ATOMIC, Request, Span};
+use engine::{Atomic, MAX_ATOMIC, Span};
 
 use super::*;
 use crate::handle::{argument, give};
@@ -29,6 +29,7 @@ pub static OPS: fi_ops_atomic = ops!(fi_ops_atomic {
 
 /// An array of `fi_ioc` and its length.
 type Pieces = (*const fi_ioc, usize);
+const NONE: Pieces = (std::ptr::null(), 0);
 
 /// What a form has beyond the operand.
 #[derive(Clone, Copy)]
@@ -43,7 +44,7 @@ fn validate(form: Form, datatype: fi_datatype, op: fi_op) -> Result<(Datatype, O
     known.filter(|&(datatype, op)| atomics::is_valid(form, op, datatype)).ok_or(-FI_EOPNOTSUPP)
 }
 
-unsafe fn bytes((ioc, count): Pieces, datatype: Datatype) -> Result<Buffers> {
+unsafe fn bytes<A>((ioc, count): Pieces, datatype: Datatype) -> Result<Vector<A>> {
     require(count <= IOV_LIMIT, FI_EINVAL)?;
     let mut buffers = Vector::new();
     // SAFETY: see `transfer`.
@@ -53,15 +54,15 @@ unsafe fn bytes((ioc, count): Pieces, datatype: Datatype) -> Result<Buffers> {
             buffers.push(buffer(piece.addr, piece.count * datatype.size())?);
         }
     }
-    Ok(buffers.as_slice().into())
+    Ok(buffers)
 }
 
 #[inline(never)]
 unsafe fn operate(ep: &Endpoint, msg: &fi_msg_atomic, extra: Extra, flags: u64) -> Result {
     let (form, direction, compare, result) = match extra {
-        Extra::Base => (Form::Base, FI_WRITE, None, None),
-        Extra::Fetch { result } => (Form::Fetch, FI_READ, None, Some(result)),
-        Extra::Compare { compare, result } => (Form::Compare, FI_READ, Some(compare), Some(result)),
+        Extra::Base => (Form::Base, FI_WRITE, NONE, None),
+        Extra::Fetch { result } => (Form::Fetch, FI_READ, NONE, Some(result)),
+        Extra::Compare { compare, result } => (Form::Compare, FI_READ, compare, Some(result)),
     };
     let (datatype, op) = validate(form, msg.datatype, msg.op)?;
     require(msg.rma_iov_count <= RMA_IOV_LIMIT, FI_EINVAL)?;
@@ -73,27 +74,13 @@ unsafe fn operate(ep: &Endpoint, msg: &fi_msg_atomic, extra: Extra, flags: u64) 
     };
     // SAFETY: see `transfer`.
     unsafe {
-        let convert =
-            |pieces: Option<Pieces>| pieces.map(|pieces| bytes(pieces, datatype)).transpose();
         // A read has no operand, and its buffer may be null.
-        let operand = (op != Op::Read).then_some((msg.msg_iov, msg.iov_count));
-        let atomic = Atomic {
-            op,
-            datatype,
-            compare: convert(compare)?.unwrap_or_default(),
-            result: convert(result)?,
-        };
-        ep.submit(Request {
-            to: msg.addr,
-            local: convert(operand)?.unwrap_or_default(),
-            action: Action::Atomic(
-                array(msg.rma_iov, msg.rma_iov_count)?.iter().map(span).collect(),
-                atomic,
-            ),
-            data: msg.data,
-            flags: Flags::from_bits_retain(flags | direction | FI_ATOMIC),
-            context: msg.context as usize,
-        })
+        let local = bytes((msg.msg_iov, if op == Op::Read { 0 } else { msg.iov_count }), datatype)?;
+        let result = result.map(|result| destinations(bytes(result, datatype)?)).transpose()?;
+        let atomic = Atomic { op, datatype, compare: bytes(compare, datatype)?, result };
+        let spans = array(msg.rma_iov, msg.rma_iov_count)?.iter().map(span).collect();
+        let flags = flags | direction | FI_ATOMIC;
+        transmit(ep, msg.addr, local, Action::Atomic(spans, atomic), msg.data, flags, msg.context)
     }
 }
 

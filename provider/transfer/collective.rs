@@ -4,11 +4,12 @@ use std::ffi::c_int;
 use std::ptr::{null, null_mut};
 
 use atomics::{Datatype, Op};
-use engine::collective::{Call, Kind, MAX_COLLECTIVE, can_reduce};
+use engine::collective::{Begin, Call, Kind, MAX_COLLECTIVE, can_reduce};
+use platform::Shared;
 
 use super::*;
 use crate::limits::OBJECT_COUNT;
-use crate::{errno, ops};
+use crate::ops;
 
 pub static OPS: fi_ops_collective = ops!(fi_ops_collective {
     barrier: barrier,
@@ -74,12 +75,19 @@ unsafe fn start(
     let flags = checked(flags)?;
     require(flags & (FI_FENCE | FI_TRIGGER | FI_REMOTE_CQ_DATA) == 0, FI_EBADFLAGS)?;
     require(count <= MAX_BLOCK / call.datatype.size(), FI_EMSGSIZE)?;
-    let (group, call) = (ep.port.group(group)?, Call { count, ..call });
+    let (group, call) = (ep.base.group(group)?, Call { count, ..call });
     let [given, got] = group.lens(&call).map_err(errno::code)?;
+    require((given == 0 || !input.is_null()) && (got == 0 || !output.is_null()), FI_EINVAL)?;
     // SAFETY: see `transfer`.
-    let buffers = unsafe { [buffer(input, given)?, buffer(output, got)?] };
-    let (mut engine, flags) = (ep.port.worker.context.lock(), Flags::from_bits_retain(flags));
-    engine.collective(&group, call, buffers, flags, context as usize).map_err(errno::code)
+    let buffers = unsafe { [Shared::new(input.cast(), given), Shared::new(output.cast(), got)] };
+    let (flags, context) = (Flags::from_bits_retain(flags), context as usize);
+    let begun = ep
+        .base
+        .worker
+        .context
+        .lock()
+        .collective(&group, Begin::Call { call, buffers, flags, context });
+    begun.map(drop).map_err(errno::code)
 }
 
 calls! {

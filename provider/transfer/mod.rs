@@ -1,4 +1,4 @@
-//! The data-transfer calls: each form of each becomes one of three calls on [`Endpoint`].
+//! The data-transfer calls: each form of each becomes a call on [`Endpoint`].
 //!
 //! Every `unsafe` block in these modules rests on one promise, which the man page of each call
 //! makes for the application: the handle is an open endpoint, arrays are as long as their counts,
@@ -12,17 +12,21 @@ pub mod tagged;
 
 use std::ffi::c_void;
 
-use engine::Flags;
+use arrayvec::ArrayVec;
+use engine::{Action, Destinations, Flags, Receive, Request, Sources};
 use libc::iovec;
 use libfabric_sys::*;
-use smallvec::SmallVec;
-use transport::Buffer;
+use platform::Destination;
+use platform::buffer::Buffer;
 
-use crate::endpoint::Endpoint;
+use crate::endpoint::{Endpoint, Operation};
+use crate::errno;
 use crate::handle::{Object, Result, array, entry, require};
 use crate::limits::IOV_LIMIT;
 
-type Vector = SmallVec<[Buffer; IOV_LIMIT]>;
+const _: () = assert!(IOV_LIMIT == engine::MAX_IOV);
+
+type Vector<A> = ArrayVec<Buffer<A>, IOV_LIMIT>;
 
 const LEVELS: u64 =
     FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
@@ -55,14 +59,23 @@ fn checked(flags: u64) -> Result<u64> {
 }
 
 #[inline(always)]
-unsafe fn buffer(start: *const c_void, len: usize) -> Result<Buffer> {
+unsafe fn buffer<A>(start: *const c_void, len: usize) -> Result<Buffer<A>> {
     require((!start.is_null() || len == 0) && len <= crate::limits::MAX_MSG_SIZE, FI_EINVAL)?;
     // SAFETY: see the module.
     Ok(unsafe { Buffer::new(start.cast(), len) })
 }
 
+/// A vector of one.
 #[inline(always)]
-unsafe fn vector(iov: *const iovec, count: usize) -> Result<Vector> {
+unsafe fn one<A>(start: *const c_void, len: usize) -> Result<Vector<A>> {
+    let mut buffers = Vector::new();
+    // SAFETY: see the module.
+    buffers.push(unsafe { buffer(start, len) }?);
+    Ok(buffers)
+}
+
+#[inline(always)]
+unsafe fn vector<A>(iov: *const iovec, count: usize) -> Result<Vector<A>> {
     require(count <= IOV_LIMIT, FI_EINVAL)?;
     let mut buffers = Vector::new();
     // SAFETY: see the module.
@@ -74,35 +87,60 @@ unsafe fn vector(iov: *const iovec, count: usize) -> Result<Vector> {
     Ok(buffers)
 }
 
-/// The one copy of the send path that all but the hottest forms share.
-#[inline(never)]
-unsafe fn send(
-    endpoint: &Endpoint,
-    to: u64,
-    buffers: &[Buffer],
-    tag: u64,
-    data: u64,
-    flags: u64,
-    context: *mut c_void,
-) -> Result {
-    // SAFETY: see the module.
-    unsafe { endpoint.send(to, buffers, tag, data, flags, context as usize) }
+fn destinations(
+    all: impl IntoIterator<Item = Destination<'static>, IntoIter: ExactSizeIterator>,
+) -> Result<Destinations> {
+    Destinations::new(all.into_iter()).map_err(errno::code)
 }
 
-/// Likewise for receives.
+/// A send in any form. The hottest forms try the fast path in line before they come here.
+#[inline(never)]
+unsafe fn send(
+    ep: &Endpoint,
+    to: u64,
+    local: Sources,
+    (tag, data): (u64, u64),
+    flags: u64,
+    context: Mut,
+) -> Result {
+    if let [only] = local[..]
+        && ep.try_send(to, only, (tag, data), flags, context as usize)
+    {
+        return Ok(());
+    }
+    // SAFETY: see the module.
+    unsafe { transmit(ep, to, local, Action::Send { tag }, data, flags, context) }
+}
+
+#[inline(always)]
+unsafe fn transmit(
+    ep: &Endpoint,
+    to: u64,
+    local: Sources,
+    action: Action,
+    data: u64,
+    flags: u64,
+    context: Mut,
+) -> Result {
+    let (flags, context) = (Flags::from_bits_retain(flags), context as usize);
+    // SAFETY: see the module.
+    unsafe { ep.post(Operation::Transmit(Request { to, local, action, data, flags, context })) }
+}
+
 #[inline(never)]
 unsafe fn receive(
-    endpoint: &Endpoint,
+    ep: &Endpoint,
     from: u64,
-    buffers: &[Buffer],
-    tag: u64,
-    ignore: u64,
+    into: Destinations,
+    (tag, ignore): (u64, u64),
     flags: u64,
-    context: *mut c_void,
+    context: Mut,
 ) -> Result {
-    require(flags & FI_MULTI_RECV == 0 || buffers.len() <= 1, FI_EINVAL)?;
+    require(flags & FI_MULTI_RECV == 0 || matches!(into, Destinations::One(_)), FI_EINVAL)?;
+    let receive =
+        Receive::new(ep.source(from), into, Flags::from_bits_retain(flags), context as usize);
     // SAFETY: see the module.
-    unsafe { endpoint.receive(from, buffers, tag, ignore, flags, context as usize) }
+    unsafe { ep.post(Operation::Receive { tag, ignore, receive }) }
 }
 
 /// Defines the entry points of one ops table. Each body has `$endpoint` and may use `?`.

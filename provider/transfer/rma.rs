@@ -3,7 +3,7 @@
 
 use std::ptr::null_mut;
 
-use engine::{Action, Request, Span, Spans};
+use engine::{Span, Spans};
 
 use super::*;
 use crate::handle::argument;
@@ -24,108 +24,101 @@ pub static OPS: fi_ops_rma = ops!(fi_ops_rma {
 
 const _: () = assert!(RMA_IOV_LIMIT == engine::MAX_SPANS);
 
-/// `flags` holds `FI_READ` or `FI_WRITE`.
+/// The peer, and the ranges of its memory.
+type Target = (u64, Spans);
+
 #[inline(never)]
-unsafe fn transfer(
+unsafe fn put(
     ep: &Endpoint,
-    local: &[Buffer],
-    peer: u64,
-    spans: Spans,
+    local: Sources,
+    (peer, spans): Target,
     data: u64,
     flags: u64,
     context: Mut,
 ) -> Result {
-    let (action, flags) = match flags & FI_READ {
-        0 => (Action::Write(spans), flags),
-        _ => (Action::Read(spans), flags & !(FI_INJECT | FI_REMOTE_CQ_DATA)),
-    };
-    let (flags, context) = (Flags::from_bits_retain(flags | FI_RMA), context as usize);
     // SAFETY: see `transfer`.
-    unsafe { ep.submit(Request { to: peer, local: local.into(), action, data, flags, context }) }
+    unsafe {
+        transmit(ep, peer, local, Action::Write(spans), data, FI_RMA | FI_WRITE | flags, context)
+    }
 }
 
-/// The remote side of a short form: as long as the local side.
-#[inline(always)]
-fn span(local: &[Buffer], address: u64, key: u64) -> Spans {
-    smallvec::smallvec![Span { address, len: engine::total_len(local) as u64, key }]
-}
-
-#[inline(always)]
-unsafe fn write_one(
+#[inline(never)]
+unsafe fn get(
     ep: &Endpoint,
-    body: Buffer,
-    peer: u64,
-    (at, key): (u64, u64),
+    into: Destinations,
+    (peer, spans): Target,
     flags: u64,
     context: Mut,
 ) -> Result {
-    if ep.try_write(peer, body, (at, key), flags | FI_RMA, context as usize) {
-        return Ok(());
-    }
+    let flags = FI_RMA | FI_READ | flags & !(FI_INJECT | FI_REMOTE_CQ_DATA);
     // SAFETY: see `transfer`.
-    unsafe { transfer(ep, &[body], peer, span(&[body], at, key), 0, flags, context) }
+    unsafe { transmit(ep, peer, Sources::new(), Action::Read(spans, into), 0, flags, context) }
+}
+
+/// The target of a short form. The engine cuts it down to the local length.
+#[inline(always)]
+fn at(peer: u64, address: u64, key: u64) -> Target {
+    let mut spans = Spans::new();
+    spans.push(Span { address, len: u64::MAX, key });
+    (peer, spans)
 }
 
 #[inline(always)]
-unsafe fn transfer_msg(ep: &Endpoint, msg: *const fi_msg_rma, flags: u64) -> Result {
+unsafe fn target(msg: &fi_msg_rma) -> Result<Target> {
+    require(msg.rma_iov_count <= RMA_IOV_LIMIT, FI_EINVAL)?;
     // SAFETY: see `transfer`.
-    unsafe {
-        let msg = argument(msg)?;
-        require(msg.rma_iov_count <= RMA_IOV_LIMIT, FI_EINVAL)?;
-        let spans = array(msg.rma_iov, msg.rma_iov_count)?.iter();
-        let spans = spans.map(|iov| Span { address: iov.addr, len: iov.len as u64, key: iov.key });
-        let local = vector(msg.msg_iov, msg.iov_count)?;
-        transfer(ep, &local, msg.addr, spans.collect(), msg.data, flags, msg.context)
-    }
+    let spans = unsafe { array(msg.rma_iov, msg.rma_iov_count) }?.iter();
+    let span = |iov: &fi_rma_iov| Span { address: iov.addr, len: iov.len as u64, key: iov.key };
+    Ok((msg.addr, spans.map(span).collect()))
 }
 
 calls! {
-    fn read(ep, start: Mut, len: usize, _: Mut, peer: u64, at: u64, key: u64, context: Mut) {
-        let local = &[buffer(start, len)?];
-        transfer(ep, local, peer, span(local, at, key), 0, FI_READ | defaults(ep), context)
+    fn read(ep, start: Mut, len: usize, _: Mut, peer: u64, from: u64, key: u64, context: Mut) {
+        get(ep, Destinations::One(buffer(start, len)?), at(peer, from, key), defaults(ep), context)
     }
 
     fn readv(
-        ep, iov: *const iovec, _: Descriptors, count: usize, peer: u64, at: u64, key: u64,
+        ep, iov: *const iovec, _: Descriptors, count: usize, peer: u64, from: u64, key: u64,
         context: Mut,
     ) {
-        let local = &vector(iov, count)?;
-        transfer(ep, local, peer, span(local, at, key), 0, FI_READ | defaults(ep), context)
+        get(ep, destinations(vector(iov, count)?)?, at(peer, from, key), defaults(ep), context)
     }
 
     fn readmsg(ep, msg: *const fi_msg_rma, flags: u64) {
-        transfer_msg(ep, msg, FI_READ | checked(flags)?)
+        let msg = argument(msg)?;
+        let into = destinations(vector(msg.msg_iov, msg.iov_count)?)?;
+        get(ep, into, target(msg)?, checked(flags)?, msg.context)
     }
 
-    fn write(ep, start: Const, len: usize, _: Mut, peer: u64, at: u64, key: u64, context: Mut) {
-        write_one(ep, buffer(start, len)?, peer, (at, key), FI_WRITE | defaults(ep), context)
+    fn write(ep, start: Const, len: usize, _: Mut, peer: u64, to: u64, key: u64, context: Mut) {
+        put(ep, one(start, len)?, at(peer, to, key), 0, defaults(ep), context)
     }
 
     fn writev(
-        ep, iov: *const iovec, _: Descriptors, count: usize, peer: u64, at: u64, key: u64,
+        ep, iov: *const iovec, _: Descriptors, count: usize, peer: u64, to: u64, key: u64,
         context: Mut,
     ) {
-        let local = &vector(iov, count)?;
-        transfer(ep, local, peer, span(local, at, key), 0, FI_WRITE | defaults(ep), context)
+        put(ep, vector(iov, count)?, at(peer, to, key), 0, defaults(ep), context)
     }
 
     fn writemsg(ep, msg: *const fi_msg_rma, flags: u64) {
-        transfer_msg(ep, msg, FI_WRITE | checked(flags)?)
+        let msg = argument(msg)?;
+        let local = vector(msg.msg_iov, msg.iov_count)?;
+        put(ep, local, target(msg)?, msg.data, checked(flags)?, msg.context)
     }
 
     fn writedata(
-        ep, start: Const, len: usize, _: Mut, data: u64, peer: u64, at: u64, key: u64, context: Mut,
+        ep, start: Const, len: usize, _: Mut, data: u64, peer: u64, to: u64, key: u64, context: Mut,
     ) {
-        let (local, flags) = (&[buffer(start, len)?], FI_WRITE | FI_REMOTE_CQ_DATA | defaults(ep));
-        transfer(ep, local, peer, span(local, at, key), data, flags, context)
+        let flags = FI_REMOTE_CQ_DATA | defaults(ep);
+        put(ep, one(start, len)?, at(peer, to, key), data, flags, context)
     }
 
-    fn inject(ep, start: Const, len: usize, peer: u64, at: u64, key: u64) {
-        write_one(ep, buffer(start, len)?, peer, (at, key), FI_WRITE | INJECT, null_mut())
+    fn inject(ep, start: Const, len: usize, peer: u64, to: u64, key: u64) {
+        put(ep, one(start, len)?, at(peer, to, key), 0, INJECT, null_mut())
     }
 
-    fn injectdata(ep, start: Const, len: usize, data: u64, peer: u64, at: u64, key: u64) {
-        let (local, flags) = (&[buffer(start, len)?], FI_WRITE | FI_REMOTE_CQ_DATA | INJECT);
-        transfer(ep, local, peer, span(local, at, key), data, flags, null_mut())
+    fn injectdata(ep, start: Const, len: usize, data: u64, peer: u64, to: u64, key: u64) {
+        put(ep, one(start, len)?, at(peer, to, key), data, FI_REMOTE_CQ_DATA | INJECT, null_mut())
     }
 }

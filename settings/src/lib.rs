@@ -97,7 +97,7 @@ settings! {
     pkey: Option<u16> = "auto", parse::auto_or(parse::partition_key),
         "The InfiniBand partition to join", "a partition key such as 0x8001, or auto";
     rc_slots: usize = "64", parse::number(0..=65536),
-        "How many busy peers of a context get an RC queue pair", "a number from 0 to 65536";
+        "How many busy peers of an endpoint get an RC queue pair", "a number from 0 to 65536";
     peer_timeout: Duration = "5m", |text| parse::duration(text).filter(|time| !time.is_zero()),
         "How long a network peer may stay silent before operations on it fail",
         "a time above 0 and up to 1000h, such as 500ms, 30s or 2m";
@@ -109,7 +109,7 @@ settings! {
     cma: bool = "on", parse::switch,
         "Allow single-copy transfers between local processes (cross-memory attach)", SWITCH;
     unexpected_limit: usize = "64M", parse::size,
-        "How much unexpected data a context keeps before it asks senders for headers only",
+        "How much unexpected data an endpoint keeps before it asks senders for headers only",
         "a size in bytes, such as 512K, 64M or 1G";
 }
 

@@ -8,7 +8,7 @@ use std::io;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
-use transport::Buffer;
+use platform::Destination;
 
 use crate::segment::Segment;
 
@@ -33,11 +33,11 @@ impl Cookie {
 }
 
 /// Fills `into` from `address` in the process that owns `peer`, whose id is `endpoint`.
-pub fn read(peer: &Segment, endpoint: u64, address: u64, into: Buffer) -> io::Result<()> {
+pub fn read(peer: &Segment, endpoint: u64, address: u64, mut into: Destination) -> io::Result<()> {
     let iovec = |base: u64, len| libc::iovec { iov_base: base as _, iov_len: len };
     let cookie_at = peer.header().cookie.load(Relaxed);
     for offset in (0..into.len()).step_by(STEP) {
-        let part = into.part(offset, STEP);
+        let part = into.reborrow().part(offset, STEP);
         let mut cookie = 0u64;
         let local = [iovec(part.address() as u64, part.len()), iovec(&raw mut cookie as u64, 8)];
         let remote = [iovec(address.wrapping_add(offset as u64), part.len()), iovec(cookie_at, 8)];

@@ -1,68 +1,54 @@
 //! Taking records out of our own segment, in the order in which each sender wrote them.
 //!
-//! A ring record whose turn has not come waits for the inbox to catch up. An inbox record whose
-//! turn has not come follows records that its sender's ring must already show. Those are taken
-//! at once, unless the sink wants only one: then the inbox waits while they go one to a poll.
+//! A sender numbers its records in ring and inbox together. A record that is ahead of that order
+//! stops its FIFO until the other one has caught up.
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use transport::bulk::BULK;
-use transport::{Fault, Peer, Run, Sink};
+use platform::copy::BULK;
+use transport::{Fault, Flow, Peer, Sink};
 use zerocopy::FromBytes;
 
-use crate::envelope::{Content, Envelope};
-use crate::life;
-use crate::link::{Link, Links};
-use crate::ring::{Consumer, Intent, Kind, Memory, Word};
+use crate::inbox::{Content, InboxHeader};
+use crate::liveness;
+use crate::peer::{LocalPeer, LocalPeers};
+use crate::ring::{Consumer, Intent, Kind, Memory, Record, Word};
 use crate::segment::{Inbox, RINGS, Ring, Segment};
 
-/// The lines taken from one lane in one poll: enough to stream, few enough to be fair.
+/// The lines taken from one FIFO in one poll: enough to stream, few enough to be fair.
 const RING_BATCH: u64 = 64;
-pub const INBOX_BATCH: u64 = Inbox::LINES / 2;
+const INBOX_BATCH: u64 = Inbox::LINES / 2;
 
 /// The same in long frames.
-const LONG_BATCH: u32 = 6;
+const LONG_BATCH: u64 = 6;
 
 /// Once a ring shows a backlog, we fetch this many lines ahead, so that the misses overlap.
 const BACKLOG_AHEAD: u64 = 16;
 
 #[derive(Default)]
 pub struct Inbound {
-    inbox: Consumer,
+    pub inbox: Consumer,
     rings: [Consumer; RINGS],
     senders: [Peer; RINGS],
     /// A bit for each ring that has a sender. Only those are polled.
     active: u32,
-    partner: Partner,
+    /// The ring that we last took from.
+    partner: u8,
     pub malformed: u64,
-}
-
-/// The ring that we last took from.
-#[derive(Default)]
-struct Partner(u8);
-
-impl Partner {
-    /// Notes that ring `index` has something from `link`. True if the two of us trade single frames
-    /// and nobody came between, so that ours is likely to be next, and as long as theirs.
-    #[inline(always)]
-    fn takes_turns(&mut self, index: u8, link: &Link) -> bool {
-        std::mem::replace(&mut self.0, index) == index && link.unanswered == 1
-    }
 }
 
 impl Inbound {
     #[inline(always)]
-    pub fn poll_rings(
+    pub fn poll(
         &mut self,
         segment: &Segment,
-        links: &mut Links,
+        peers: &mut LocalPeers,
         sink: &mut impl Sink,
     ) -> bool {
-        let mut any = false;
+        let mut any = self.inbox_has_more(segment) && self.drain_inbox(segment, peers, sink);
         for index in bits(self.active) {
-            if let Some(record) = self.rings[usize::from(index)].watch(segment.ring(index)) {
-                any |= record.is_line() && self.offer_run(index, segment, links, sink)
-                    || self.drain_ring(index, RING_BATCH, segment, links, sink);
+            if let Some(first) = self.rings[usize::from(index)].watch(segment.ring(index)) {
+                any |= self.drain_ring(index, first, segment, peers, sink);
             }
         }
         any
@@ -78,216 +64,177 @@ impl Inbound {
             || bits(self.active).any(|i| self.rings[usize::from(i)].peek(segment.ring(i)).is_some())
     }
 
-    /// True if the sink took any.
-    #[inline(never)]
-    fn offer_run(
-        &mut self,
-        index: u8,
-        segment: &Segment,
-        links: &mut Links,
-        sink: &mut impl Sink,
-    ) -> bool {
-        let (ring, peer) = (segment.ring(index), self.senders[usize::from(index)]);
-        // The news of frames that the peer has processed must come first.
-        let Some(link) = links.get_mut(peer).filter(|link| link.awaited.is_empty()) else {
-            return false;
-        };
-        let consumer = &mut self.rings[usize::from(index)];
-        let mut run = Lines { ring, consumer: *consumer, sequence: link.received };
-        sink.run(peer, &mut run);
-        let taken = run.consumer.position() - consumer.position();
-        if taken != 0 {
-            if self.partner.takes_turns(index, link) {
-                link.prepare_ring(1);
-            }
-            (*consumer, link.received, link.unanswered) = (run.consumer, run.sequence, 0);
-            consumer.release(ring);
-        }
-        if taken > 1 {
-            fetch_backlog(ring, consumer);
-        }
-        taken != 0
+    /// Whether the next record from `state` waits in its ring.
+    pub fn ring_is_next(&self, state: &LocalPeer, segment: &Segment) -> bool {
+        let head = |index| self.rings[usize::from(index)].peek(segment.ring(index));
+        state.ring_in.and_then(head).is_some_and(|record| record.sequence == state.received)
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn drain_ring(
         &mut self,
         index: u8,
-        lines: u64,
+        mut record: Record,
         segment: &Segment,
-        links: &mut Links,
+        peers: &mut LocalPeers,
         sink: &mut impl Sink,
     ) -> bool {
         let (ring, peer) = (segment.ring(index), self.senders[usize::from(index)]);
-        let (consumer, link) = (&mut self.rings[usize::from(index)], &mut links[peer]);
-        let (start, mut long) = (consumer.position(), 0);
-        let answer_is_likely = self.partner.takes_turns(index, link);
-        while consumer.position() - start < lines
-            && let Some(record) = consumer.peek(ring)
-            && record.sequence == link.received
-        {
-            link.received = link.received.wrapping_add(1);
-            if record.len == 0 {
-                consumer.take(ring, record, |_| ());
-                link.ring_in = None;
-                self.free_ring(index, segment);
-                return true;
-            }
-            let is_long = record.kind == Kind::Ticket;
-            if is_long {
-                // The next ticket then crosses during this frame's copy.
-                ring.prefetch(consumer.position() + 1, 1, Intent::Read);
-                let redeem = |ticket: &[u8]| link.redeem(peer, ticket, segment, sink);
-                self.malformed += u64::from(consumer.take(ring, record, redeem).is_none());
-            } else {
-                if (consumer.position() - start) % (BACKLOG_AHEAD / 2) == 1 {
-                    fetch_backlog(ring, consumer);
+        let (consumer, state) = (&mut self.rings[usize::from(index)], &mut peers[peer]);
+        let mut spent = 0;
+        while record.sequence == state.received {
+            let (flow, cost) = match record {
+                Record { kind: Kind::Descriptor, .. } => {
+                    let flow =
+                        consume(*consumer, ring, |it| state.consume(peer, it, segment, sink));
+                    self.malformed += u64::from(flow.is_none());
+                    (flow.unwrap_or(Flow::Continue), RING_BATCH.div_ceil(LONG_BATCH))
                 }
-                consumer.take(ring, record, |frame| link.deliver(peer, frame, sink));
-            }
-            if lines == RING_BATCH && ends_batch(is_long, &mut long, sink) {
+                Record { len: 0, .. } => {
+                    consumer.advance(record);
+                    (state.received, state.ring_in) = (state.received.wrapping_add(1), None);
+                    self.free_ring(index, segment);
+                    return true;
+                }
+                _ => {
+                    let flow = consumer.read(
+                        ring,
+                        record,
+                        #[inline(always)]
+                        |it| state.deliver(peer, it, sink),
+                    );
+                    (flow, record.lines())
+                }
+            };
+            if flow == Flow::Decline {
                 break;
             }
+            consumer.advance(record);
+            (state.received, spent) = (state.received.wrapping_add(1), spent + cost);
+            let goes_on = flow == Flow::Continue && spent < RING_BATCH;
+            let Some(next) = goes_on.then(|| consumer.peek(ring)).flatten() else { break };
+            if spent % (BACKLOG_AHEAD / 2) == 1 {
+                prefetch_backlog(*consumer, ring);
+            }
+            record = next;
         }
-        if answer_is_likely {
-            // After one line, the application's next frame is too far off, but the engine's is not.
-            link.prepare_ring(consumer.watched.max(sink.has_answers().into()));
+        // If the two of us trade single frames, ours is likely to be next, and as long as theirs.
+        let is_partner = std::mem::replace(&mut self.partner, index) == index;
+        if std::mem::take(&mut state.unanswered) == 1 && is_partner {
+            state.prepare_ring(consumer.watched.max(1));
         }
         consumer.release(ring);
-        consumer.position() != start
-    }
-
-    fn ring_is_next(&self, link: &Link, segment: &Segment) -> bool {
-        let head = |index| self.rings[usize::from(index)].peek(segment.ring(index));
-        link.ring_in.and_then(head).is_some_and(|record| record.sequence == link.received)
-    }
-
-    /// Takes all that `peer` has left in its ring.
-    pub fn catch_up(
-        &mut self,
-        peer: Peer,
-        segment: &Segment,
-        links: &mut Links,
-        sink: &mut impl Sink,
-    ) {
-        if let Some(index) = links[peer].ring_in {
-            self.drain_ring(index, Ring::LINES, segment, links, sink);
-        }
+        spent != 0
     }
 
     pub fn free_ring(&mut self, index: u8, segment: &Segment) {
         self.active &= !(1 << index);
         self.rings[usize::from(index)].release(segment.ring(index));
         // Release: pairs with the Acquire of the next claim, which then reads the head.
-        segment.ring(index).store(Word::Holder, 0, Release);
+        segment.ring(index).store(Word::Lock, 0, Release);
     }
 
     /// Frees the rings whose senders died between claiming them and saying so. The inbox must have
     /// been drained since the claims were made, or one of them might still be announced.
     pub fn free_abandoned_rings(&mut self, segment: &Segment) {
         for index in bits(!self.active & ((1 << RINGS) - 1)) {
-            let holder = segment.ring(index).load(Word::Holder, Relaxed);
-            if holder != 0 && !life::is_alive(holder) && !self.inbox_has_more(segment) {
+            let holder = segment.ring(index).load(Word::Lock, Relaxed);
+            if holder != 0 && !liveness::is_alive(holder) && !self.inbox_has_more(segment) {
                 self.free_ring(index, segment);
             }
         }
     }
 
-    /// Takes up to `lines` from the inbox, and calls `gone` for each sender that says goodbye.
     #[inline(never)]
-    pub fn drain_inbox(
+    fn drain_inbox(
         &mut self,
-        lines: u64,
         segment: &Segment,
-        links: &mut Links,
+        peers: &mut LocalPeers,
         sink: &mut impl Sink,
-        mut gone: impl FnMut(Peer, Fault),
-    ) {
-        let (inbox, mut consumer) = (segment.inbox(), self.inbox);
-        let (start, mut long) = (consumer.position(), 0);
-        while consumer.position() - start < lines
+    ) -> bool {
+        let (inbox, mut consumer, mut spent) = (segment.inbox(), self.inbox, 0);
+        while spent < INBOX_BATCH
             && let Some(record) = consumer.peek(inbox)
         {
-            let (before, mut is_early) = (consumer, false);
-            consumer.take(inbox, record, |bytes| {
-                let Ok((envelope, frame)) = Envelope::read_from_prefix(bytes) else {
-                    return self.malformed += 1;
-                };
-                let who = envelope.sender();
-                let peer = links.find(who).unwrap_or_else(|| links.add(who, envelope.segment));
-                if record.sequence != links[peer].received {
-                    // An ordinary poll goes on to the rings, and takes no more there than is wanted.
-                    is_early = lines == INBOX_BATCH
-                        && sink.wants_one()
-                        && self.ring_is_next(&links[peer], segment);
-                    if is_early {
-                        return;
-                    }
-                    self.catch_up(peer, segment, links, sink);
-                }
-                let link = &mut links[peer];
-                link.received = record.sequence.wrapping_add(1);
-                if !std::mem::replace(&mut link.introduced, true) {
-                    sink.met(peer, who);
-                }
-                match envelope.content() {
-                    Some(Content::Frame) if record.kind == Kind::Ticket => {
-                        let redeemed = link.redeem(peer, frame, segment, sink);
-                        self.malformed += u64::from(redeemed.is_none());
-                    }
-                    Some(Content::Frame) => link.deliver(peer, frame, sink),
-                    Some(Content::Goodbye) => gone(peer, Fault::Closed),
-                    Some(Content::Claimed(index))
-                        if link.ring_in.is_none() && self.active & 1 << index == 0 =>
-                    {
-                        link.ring_in = Some(index);
-                        self.senders[usize::from(index)] = peer;
-                        self.active |= 1 << index;
-                    }
-                    _ => self.malformed += 1,
-                }
-            });
-            if is_early {
-                consumer = before;
+            let flow = consumer
+                .read(inbox, record, |bytes| self.on_record(record, bytes, segment, peers, sink));
+            if flow == Some(Flow::Decline) {
                 break;
             }
+            self.malformed += u64::from(flow.is_none());
+            consumer.advance(record);
             // At once, so that the sender fills this space while we copy the next record out.
             consumer.release(inbox);
-            let is_long = record.kind == Kind::Ticket || record.len >= BULK;
-            if lines == INBOX_BATCH && ends_batch(is_long, &mut long, sink) {
+            let is_long = record.kind == Kind::Descriptor || record.len >= BULK;
+            spent += if is_long { INBOX_BATCH / LONG_BATCH } else { record.lines() };
+            if flow == Some(Flow::Stop) {
                 break;
             }
         }
         self.inbox = consumer;
+        spent != 0
     }
-}
 
-/// Counts a frame that `is_long`, and says whether the lane's turn should end with it. A request
-/// for the rest of a long message has to be out before its first part runs dry.
-#[inline(always)]
-fn ends_batch(is_long: bool, long: &mut u32, sink: &impl Sink) -> bool {
-    *long += u32::from(is_long);
-    sink.has_enough() || is_long && (*long == LONG_BATCH || sink.has_answers())
-}
-
-/// The records of one line each at the head of a ring.
-struct Lines<'a> {
-    ring: Ring<'a>,
-    consumer: Consumer,
-    sequence: u16,
-}
-
-impl Run for Lines<'_> {
+    /// Acts on a record of the inbox, or declines it. `None` if it is malformed.
     #[inline(always)]
-    fn offer(&mut self, take: impl FnOnce(&[u8]) -> Option<()>) -> Option<()> {
-        self.consumer.take_line(self.ring, self.sequence, take)?;
-        self.sequence = self.sequence.wrapping_add(1);
-        Some(())
+    fn on_record(
+        &mut self,
+        record: Record,
+        bytes: &[u8],
+        segment: &Segment,
+        peers: &mut LocalPeers,
+        sink: &mut impl Sink,
+    ) -> Option<Flow> {
+        let (header, frame) = InboxHeader::read_from_prefix(bytes).ok()?;
+        let who = header.sender();
+        let Some(peer) = peers.find(who).or_else(|| peers.add(who, header.segment)) else {
+            return Some(Flow::Decline);
+        };
+        let state = &mut peers[peer];
+        state.introduced = state.introduced || sink.met(peer, who).is_ok();
+        if !state.introduced
+            || record.sequence != state.received && self.ring_is_next(state, segment)
+        {
+            return Some(Flow::Decline);
+        }
+        let flow = match header.content() {
+            Some(Content::Frame) if record.kind == Kind::Descriptor => {
+                state.consume(peer, frame, segment, sink)
+            }
+            Some(Content::Frame) => Some(state.deliver(peer, frame, sink)),
+            Some(Content::Disconnect) => {
+                peers.fail(peer, Fault::Closed);
+                Some(Flow::Continue)
+            }
+            Some(Content::Claimed(index))
+                if state.ring_in.is_none() && self.active & 1 << index == 0 =>
+            {
+                (state.ring_in, self.senders[usize::from(index)]) = (Some(index), peer);
+                self.active |= 1 << index;
+                Some(Flow::Continue)
+            }
+            _ => None,
+        };
+        if flow != Some(Flow::Decline) {
+            (peers[peer].received, peers[peer].unanswered) = (record.sequence.wrapping_add(1), 0);
+        }
+        flow
     }
 }
 
-#[inline(always)]
-fn fetch_backlog(ring: Ring, consumer: &Consumer) {
+/// Lends `then` the descriptor that is next. The one after it crosses during this frame's copy.
+#[inline(never)]
+fn consume(
+    consumer: Consumer,
+    ring: Ring,
+    then: impl FnOnce(&[u8]) -> Option<Flow>,
+) -> Option<Flow> {
+    ring.prefetch(consumer.position() + 1, 1, Intent::Read);
+    consumer.read(ring, consumer.peek(ring)?, then)
+}
+
+#[inline(never)]
+fn prefetch_backlog(consumer: Consumer, ring: Ring) {
     // In two halves, so that few are missed where the ring wraps.
     for ahead in [0, BACKLOG_AHEAD / 2] {
         ring.prefetch(consumer.position() + ahead, BACKLOG_AHEAD / 2, Intent::Read);

@@ -1,20 +1,21 @@
 //! Putting records into a peer's segment.
 //!
 //! A short frame goes into our private ring there, if we hold one and it has room. So does the
-//! ticket of a long frame that has found a cell. Everything else goes into the inbox. One sequence
-//! counts both, which lets the receiver restore the order.
+//! descriptor of a long frame that has found a bounce buffer. Everything else goes into the inbox.
+//! One sequence counts both, which lets the receiver restore the order.
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use transport::{Again, Fault, MAX_FRAME, Notify, Path, Peer, Sent, Sink, crowd};
-use zerocopy::IntoBytes;
+use platform::scheduler;
+use transport::{Again, Fault, MAX_FRAME, Notify, Path, Peer, Sent};
+use zerocopy::{Immutable, IntoBytes};
 
-use crate::cells::Ends;
-use crate::envelope::{Content, Envelope};
-use crate::link::{Awaited, Link};
-use crate::ring::{Intent, Kind, Memory, Producer, Turn, Word};
+use crate::bounce::Ends;
+use crate::inbox::{Content, InboxHeader};
+use crate::peer::{Awaited, LocalPeer};
+use crate::ring::{self, Intent, Kind, Memory, Producer, ProducerLock, Word};
 use crate::segment::{Claim, Inbox, RINGS, Ring};
-use crate::{Shm, life};
+use crate::{Shm, liveness};
 
 /// Short frames to one peer after which we look for a free ring there.
 const BUSY: u8 = 16;
@@ -25,9 +26,9 @@ const BURST: u8 = 2;
 const WRITE_AHEAD: u64 = 2;
 
 /// Tries for the inbox before giving up for now. A holder that is running needs far less.
-const TURN_SPINS: u32 = 256;
+const LOCK_SPINS: u32 = 256;
 
-impl Link {
+impl LocalPeer {
     /// Has the next `lines` of our ring cross while the frame for them is still being made.
     #[inline(always)]
     pub fn prepare_ring(&self, lines: u64) {
@@ -40,8 +41,8 @@ impl Link {
     #[inline(always)]
     pub fn push_to_ring(&mut self, kind: Kind, head: &[u8], body: &[u8]) -> Option<(u8, u64)> {
         let (claim, producer) = self.ring_out.as_mut()?;
-        let (ring, header) = (claim.ring(), claim.header());
-        if head.len() + body.len() > Ring::LONGEST || header.is_closed() {
+        let (ring, doorbell) = (claim.ring(), &claim.header().doorbell);
+        if head.len() + body.len() > Ring::LONGEST || doorbell.is_closed() {
             return None;
         }
         let end = producer.push(ring, self.sent, kind, [&[], head, body])?;
@@ -51,37 +52,60 @@ impl Link {
         } else {
             ring.prefetch(end.wrapping_add(WRITE_AHEAD), 1, Intent::Write);
         }
-        header.wake();
+        doorbell.wake();
         Some((claim.index, end))
     }
 }
 
 impl Shm {
     #[inline(always)]
-    pub(crate) fn send_frame(
+    pub(crate) fn send_frame<H: IntoBytes + Immutable + ?Sized>(
         &mut self,
         to: Peer,
-        head: &[u8],
+        head: &H,
         body: &[u8],
         notify: Notify,
     ) -> Result<Sent, Again> {
-        let (ring, end) = match self.links[to].push_to_ring(Kind::Inline, head, body) {
+        if let Notify::Processed(_) = notify {
+            self.peers[to].awaited.try_reserve(1).or(Err(Again))?;
+        }
+        // A record of one line is most of all traffic, and takes little code.
+        let is_one_line = body.len() <= ring::ONE_LINE.saturating_sub(size_of_val(head));
+        let pushed = if is_one_line {
+            self.peers[to].push_to_ring(Kind::Inline, head.as_bytes(), body)
+        } else {
+            None
+        };
+        let (ring, end) = match pushed {
             Some((ring, end)) => (Some(ring), end),
-            None => self.send_past_ring(to, head, body)?,
+            None => self.send_any(to, head, body)?,
         };
         let Notify::Processed(token) = notify else {
             return Ok(Sent { path: Path::Shm, pending: false });
         };
-        let link = &mut self.links[to];
-        if !std::mem::replace(&mut link.listed, true) {
-            self.awaiting.push(to);
+        let state = &mut self.peers[to];
+        state.awaited.push_back(Awaited { ring, end, token });
+        if !std::mem::replace(&mut state.listed, true) {
+            self.peers.awaiting.push(to);
         }
-        link.awaited.push_back(Awaited { ring, end, token });
-        self.nap = crate::SHORTEST_NAP;
+        self.backoff = crate::SHORTEST_BACKOFF;
         Ok(Sent { path: Path::Shm, pending: true })
     }
 
     /// Returns the ring that took the record, or `None` for the inbox, and where the record ends.
+    #[inline(never)]
+    fn send_any<H: IntoBytes + Immutable + ?Sized>(
+        &mut self,
+        to: Peer,
+        head: &H,
+        body: &[u8],
+    ) -> Result<(Option<u8>, u64), Again> {
+        match self.peers[to].push_to_ring(Kind::Inline, head.as_bytes(), body) {
+            Some((ring, end)) => Ok((Some(ring), end)),
+            None => self.send_past_ring(to, head.as_bytes(), body),
+        }
+    }
+
     #[inline(never)]
     fn send_past_ring(
         &mut self,
@@ -89,28 +113,31 @@ impl Shm {
         head: &[u8],
         body: &[u8],
     ) -> Result<(Option<u8>, u64), Again> {
-        let (link, len) = (&mut self.links[to], head.len() + body.len());
-        link.prepare_ring(1);
-        // A peer that knows of us frees our cells if we die.
-        let theirs = link.segment.as_deref().filter(|_| link.has_begun && len > Ring::LONGEST);
+        let (state, len) = (&mut self.peers[to], head.len() + body.len());
+        state.prepare_ring(1);
+        // A peer that knows of us frees our bounce buffers if we die.
+        let theirs = state.segment.as_deref().filter(|_| state.has_begun && len > Ring::LONGEST);
         let ends =
-            theirs.map(|theirs| Ends { us: (self.who, &self.segment), them: (link.who, theirs) });
-        let ticket = ends.and_then(|ends| link.shuttle.load(ends, link.introduced, head, body));
-        let Some(ticket) = ticket else {
-            // The inbox is the slower way, so a long stream waits for the cells that it has.
+            theirs.map(|theirs| Ends { us: (self.who, &self.segment), them: (state.who, theirs) });
+        let descriptor = ends.and_then(|ends| state.pool.load(ends, state.introduced, head, body));
+        let Some(descriptor) = descriptor else {
+            // The inbox is the slower way, so a long stream waits for the bounce buffers that it
+            // has.
             if len > MAX_FRAME && ends.is_some_and(Ends::use_any) {
                 self.blocked_on = Some(to);
                 return Err(Again);
             }
             return Ok((None, self.send_by_inbox(to, Kind::Inline, head, body)?));
         };
-        if let Some((ring, end)) = link.push_to_ring(Kind::Ticket, ticket.as_bytes(), &[]) {
-            self.nap = crate::SHORTEST_NAP;
+        if let Some((ring, end)) = state.push_to_ring(Kind::Descriptor, descriptor.as_bytes(), &[])
+        {
+            self.backoff = crate::SHORTEST_BACKOFF;
             return Ok((Some(ring), end));
         }
-        let sent = self.send_by_inbox(to, Kind::Ticket, ticket.as_bytes(), &[]);
-        if let (Err(Again), Link { who, segment: Some(theirs), .. }) = (sent, &self.links[to]) {
-            Ends { us: (self.who, &self.segment), them: (*who, theirs) }.withdraw(ticket);
+        let sent = self.send_by_inbox(to, Kind::Descriptor, descriptor.as_bytes(), &[]);
+        if let (Err(Again), LocalPeer { who, segment: Some(theirs), .. }) = (sent, &self.peers[to])
+        {
+            Ends { us: (self.who, &self.segment), them: (*who, theirs) }.withdraw(descriptor);
         }
         Ok((None, sent?))
     }
@@ -127,12 +154,12 @@ impl Shm {
             self.blocked_on = Some(to);
             return Err(Again);
         };
-        self.nap = crate::SHORTEST_NAP;
-        let link = &mut self.links[to];
-        if link.ring_out.is_none() && head.len() + body.len() <= Ring::LONGEST {
-            link.heat += 1;
-            if link.heat == BUSY {
-                link.heat = 0;
+        self.backoff = crate::SHORTEST_BACKOFF;
+        let state = &mut self.peers[to];
+        if state.ring_out.is_none() && head.len() + body.len() <= Ring::LONGEST {
+            state.short_frames += 1;
+            if state.short_frames == BUSY {
+                state.short_frames = 0;
                 self.claim_ring(to);
             }
         }
@@ -148,95 +175,78 @@ impl Shm {
         head: &[u8],
         body: &[u8],
     ) -> Option<u64> {
-        let envelope = Envelope::new(self.who, self.segment.id(), content);
-        let link = &mut self.links[to];
-        let reached = link.reach().and_then(|segment| match segment {
-            Some(segment) if segment.header().is_closed() => Err(Fault::Closed),
+        let header = InboxHeader::new(self.who, self.segment.id(), content);
+        let state = &mut self.peers[to];
+        let reached = state.reach().and_then(|segment| match segment {
+            Some(segment) if segment.header().doorbell.is_closed() => Err(Fault::Closed),
             _ => Ok(()),
         });
-        reached.map_err(|cause| self.doomed.entry(to).or_insert(cause)).ok()?;
-        let (segment, sequence) = (link.segment.as_ref()?, link.sent);
-        let mut turn = take_turn(segment.inbox(), self.life.name())?;
-        let end = turn.producer.push(
-            segment.inbox(),
-            sequence,
-            kind,
-            [envelope.as_bytes(), head, body],
-        )?;
-        drop(turn);
-        segment.header().wake();
-        (link.sent, link.has_begun) = (sequence.wrapping_add(1), true);
+        reached.map_err(|cause| self.peers.fail(to, cause)).ok()?;
+        let state = &mut self.peers[to];
+        let (segment, sequence) = (state.segment.as_ref()?, state.sent);
+        let mut lock = lock_inbox(segment.inbox(), self.liveness.name())?;
+        let end =
+            lock.producer.push(segment.inbox(), sequence, kind, [header.as_bytes(), head, body])?;
+        drop(lock);
+        segment.header().doorbell.wake();
+        (state.sent, state.has_begun) = (sequence.wrapping_add(1), true);
         Some(end)
     }
 
     #[cold]
     fn claim_ring(&mut self, to: Peer) {
-        let Some(segment) = self.links[to].segment.clone() else { return };
+        let Some(segment) = self.peers[to].segment.clone() else { return };
         let claim = |&index: &u8| {
             let ring = segment.ring(index);
-            ring.load(Word::Holder, Relaxed) == 0
-                && ring.exchange_holder(0, self.life.name()).is_ok()
+            ring.load(Word::Lock, Relaxed) == 0
+                && ring.exchange_lock(0, self.liveness.name()).is_ok()
         };
         let Some(index) = (0..RINGS as u8).find(claim) else { return };
         if self.push_to_inbox(to, Content::Claimed(index), Kind::Inline, &[], &[]).is_none() {
-            return segment.ring(index).store(Word::Holder, 0, Release);
+            return segment.ring(index).store(Word::Lock, 0, Release);
         }
         let producer = Producer::resume(segment.ring(index));
-        self.links[to].ring_out = Some((Claim::new(segment, index), producer));
-        self.holding.push(to);
+        self.peers[to].ring_out = Some((Claim::new(segment, index), producer));
+        self.peers.with_rings.push(to);
         self.stats.rings_claimed += 1;
     }
 
     /// Gives back each ring that has carried nothing since the last call, for a busier sender.
     pub(crate) fn return_idle_rings(&mut self) {
-        let mut holding = std::mem::take(&mut self.holding);
-        holding.retain(|&peer| {
-            let link = &mut self.links[peer];
-            let idle = std::mem::replace(&mut link.sent_at_tick, link.sent) == link.sent;
+        let mut with_rings = std::mem::take(&mut self.peers.with_rings);
+        with_rings.retain(|&peer| {
+            let state = &mut self.peers[peer];
+            let idle = std::mem::replace(&mut state.sent_at_tick, state.sent) == state.sent;
             if idle
-                && link.awaited.is_empty()
-                && link.push_to_ring(Kind::Inline, &[], &[]).is_some()
+                && state.awaited.is_empty()
+                && state.push_to_ring(Kind::Inline, &[], &[]).is_some()
             {
-                link.ring_out = None;
+                state.ring_out = None;
             }
-            link.ring_out.is_some()
+            state.ring_out.is_some()
         });
-        self.holding = holding;
-    }
-
-    /// Reports the frames that receivers have moved past. They do nothing to tell us, so the news
-    /// can be neither blocked nor forgotten.
-    #[inline(never)]
-    pub(crate) fn report_processed(&mut self, sink: &mut impl Sink) -> bool {
-        let mut any = false;
-        self.awaiting.retain(|&peer| {
-            let link = &mut self.links[peer];
-            any |= link.report_processed(sink);
-            link.listed = !link.awaited.is_empty();
-            link.listed
-        });
-        any
+        self.peers.with_rings = with_rings;
     }
 }
 
 #[inline(always)]
-fn take_turn(inbox: Inbox<'_>, me: u64) -> Option<Turn<Inbox<'_>>> {
-    Turn::take(inbox, me).ok().or_else(|| wait_for_turn(inbox, me))
+fn lock_inbox(inbox: Inbox<'_>, me: u64) -> Option<ProducerLock<Inbox<'_>>> {
+    ProducerLock::take(inbox, me).ok().or_else(|| wait_for_inbox(inbox, me))
 }
 
 #[cold]
-fn wait_for_turn(inbox: Inbox<'_>, me: u64) -> Option<Turn<Inbox<'_>>> {
-    for _ in 0..if crowd::is_crowded() { TURN_SPINS / 8 } else { TURN_SPINS } {
+fn wait_for_inbox(inbox: Inbox<'_>, me: u64) -> Option<ProducerLock<Inbox<'_>>> {
+    for _ in 0..if scheduler::is_oversubscribed() { LOCK_SPINS / 8 } else { LOCK_SPINS } {
         std::hint::spin_loop();
-        if inbox.load(Word::Holder, Relaxed) == 0
-            && let Ok(turn) = Turn::take(inbox, me)
+        if inbox.load(Word::Lock, Relaxed) == 0
+            && let Ok(lock) = ProducerLock::take(inbox, me)
         {
-            return Some(turn);
+            return Some(lock);
         }
     }
-    match Turn::take(inbox, me) {
-        Ok(turn) => Some(turn),
-        Err(holder) if life::is_alive(holder) => None,
-        Err(dead) => Turn::inherit(inbox, dead, me).ok(),
+    match ProducerLock::take(inbox, me) {
+        Ok(lock) => Some(lock),
+        Err(holder) if liveness::is_alive(holder) => None,
+        Err(dead) => ProducerLock::inherit(inbox, dead, me).ok(),
     }
 }

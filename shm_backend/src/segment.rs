@@ -1,23 +1,24 @@
 //! The layout of a context's segment, and attaching other contexts' segments.
 //!
 //! The receiver owns the segment. It holds a header, an inbox that anybody may write, a few
-//! private rings that busy senders claim, and cells for long frames. Its size does not depend on the number of peers.
+//! private rings that busy senders claim, and bounce buffers for long frames. Its size does not
+//! depend on the number of peers.
 
 use std::io;
-use std::marker::PhantomData;
 use std::ptr::NonNull;
-use std::sync::atomic::Ordering::{self, Acquire, Relaxed};
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use platform::fork::PerProcess;
 use rustc_hash::FxHashMap;
-use transport::fork::PerProcess;
-use transport::{Fault, Identity, MAX_HEAD, bulk};
+use transport::{Fault, Identity, MAX_HEAD};
 
-use crate::cells::{CELLS, Cell};
-use crate::envelope::Envelope;
-use crate::ring::{self, Intent, LINE, Memory, Word};
+use crate::bounce::{BUFFERS, BounceBuffer};
+use crate::doorbell::Doorbell;
+use crate::fifo::{CONTROL, Fifo};
+use crate::inbox::InboxHeader;
 use crate::sysv::{self, Mapping};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"rsmlxshm");
@@ -32,15 +33,15 @@ pub const CHUNK: usize = 16 << 10;
 pub const LONG_CHUNK: usize = 32 << 10;
 pub const LONG_FRAME: usize = LONG_CHUNK + MAX_HEAD;
 
-/// Takes frames of every length, each behind an envelope that names its sender.
-pub type Inbox<'a> = Lane<'a, 1920, { LONG_FRAME + size_of::<Envelope>() }>;
+/// Takes frames of every length, each behind a header that names its sender.
+pub type Inbox<'a> = Fifo<'a, 1920, { LONG_FRAME + size_of::<InboxHeader>() }>;
 /// Takes short frames from the one sender that has claimed it.
-pub type Ring<'a> = Lane<'a, 128, { 1024 + MAX_HEAD }>;
+pub type Ring<'a> = Fifo<'a, 128, { 1024 + MAX_HEAD }>;
 
 const INBOX_AT: usize = 512 - CONTROL;
 const RINGS_AT: usize = INBOX_AT + Inbox::LEN;
-const CELLS_AT: usize = RINGS_AT + RINGS * Ring::LEN;
-pub const LEN: usize = (CELLS_AT + CELLS as usize * Cell::LEN).next_multiple_of(4096);
+const BUFFERS_AT: usize = RINGS_AT + RINGS * Ring::LEN;
+pub const LEN: usize = (BUFFERS_AT + BUFFERS as usize * BounceBuffer::LEN).next_multiple_of(4096);
 const _: () = assert!(LEN <= 512 << 10 && size_of::<Header>() <= INBOX_AT);
 
 /// Every field is atomic, because other processes can write any of them at any time. The first
@@ -51,13 +52,11 @@ pub struct Header {
     version: AtomicU64,
     endpoint: AtomicU64,
     context: AtomicU64,
-    /// The owner's proof of life.
-    pub life: AtomicU64,
+    /// The owner's liveness token.
+    pub liveness: AtomicU64,
     /// Where the owner's private memory holds its endpoint id; see `cma`.
     pub cookie: AtomicU64,
-    /// Whether the owner polls, sleeps or has closed; see `doorbell`.
-    pub state: AtomicU32,
-    pub bell: AtomicU32,
+    pub doorbell: Doorbell,
 }
 
 pub struct Segment {
@@ -118,21 +117,21 @@ impl Segment {
     #[inline(always)]
     pub fn inbox(&self) -> Inbox<'_> {
         // SAFETY: only a segment of `LEN` bytes leaves this module, and the inbox is inside that.
-        Lane { start: unsafe { self.mapping.start().add(INBOX_AT) }, segment: PhantomData }
+        unsafe { Fifo::new(self.mapping.start().add(INBOX_AT)) }
     }
 
     #[inline(always)]
     pub fn ring(&self, index: u8) -> Ring<'_> {
         let at = RINGS_AT + usize::from(index).min(RINGS - 1) * Ring::LEN;
         // SAFETY: as in `inbox`.
-        Lane { start: unsafe { self.mapping.start().add(at) }, segment: PhantomData }
+        unsafe { Fifo::new(self.mapping.start().add(at)) }
     }
 
     #[inline(always)]
-    pub fn cell(&self, index: u8) -> Cell<'_> {
-        let at = CELLS_AT + usize::from(index.min(CELLS - 1)) * Cell::LEN;
+    pub fn buffer(&self, index: u8) -> BounceBuffer<'_> {
+        let at = BUFFERS_AT + usize::from(index.min(BUFFERS - 1)) * BounceBuffer::LEN;
         // SAFETY: as in `inbox`.
-        unsafe { Cell::new(self.mapping.start().add(at)) }
+        unsafe { BounceBuffer::new(self.mapping.start().add(at)) }
     }
 }
 
@@ -158,13 +157,14 @@ unsafe impl Send for Claim {}
 
 impl Claim {
     pub fn new(segment: Arc<Segment>, index: u8) -> Self {
-        let (ring, header) = (segment.ring(index).start, segment.header().into());
+        let (ring, header) = (segment.ring(index).start(), segment.header().into());
         Self { index, ring, header, _mapped: segment }
     }
 
     #[inline(always)]
     pub fn ring(&self) -> Ring<'_> {
-        Lane { start: self.ring, segment: PhantomData }
+        // SAFETY: the segment stays mapped for as long as this lives.
+        unsafe { Fifo::new(self.ring) }
     }
 
     #[inline(always)]
@@ -190,92 +190,6 @@ impl Header {
                 Err(Fault::Version)
             }
         }
-    }
-}
-
-/// The consumer's word and the producers' words lie two lines apart, because CPUs fetch lines in
-/// pairs.
-const CONTROL: usize = 4 * LINE;
-
-/// One ring's place in a segment.
-#[derive(Clone, Copy)]
-pub struct Lane<'a, const LINES: u64, const LONGEST: usize> {
-    start: NonNull<u8>,
-    segment: PhantomData<&'a Segment>,
-}
-
-impl<'a, const LINES: u64, const LONGEST: usize> Lane<'a, LINES, LONGEST> {
-    const SPAN: usize = ring::lines(LONGEST) as usize * LINE;
-    const LEN: usize = (CONTROL + LINES as usize * LINE + Self::SPAN).next_multiple_of(2 * LINE);
-
-    #[inline(always)]
-    fn line(position: u64) -> usize {
-        CONTROL + (position % LINES) as usize * LINE
-    }
-
-    #[inline(always)]
-    fn word(self, word: Word) -> &'a AtomicU64 {
-        let at = match word {
-            Word::Head => 0,
-            Word::Holder => 2 * LINE,
-            Word::Tail => 2 * LINE + 8,
-            Word::SeenHead => 2 * LINE + 16,
-            Word::Line(position) => Self::line(position),
-        };
-        // SAFETY: each of these is aligned and within the lane, which lives as long as `'a`.
-        unsafe { self.start.add(at).cast().as_ref() }
-    }
-
-    #[inline(always)]
-    fn bytes(self, position: u64, offset: usize, len: usize) -> *mut u8 {
-        assert!(offset + len <= Self::SPAN);
-        // SAFETY: the slack behind the last line leaves `SPAN` bytes after every line.
-        unsafe { self.start.add(Self::line(position) + offset).as_ptr() }
-    }
-}
-
-impl<const LINES: u64, const LONGEST: usize> Memory for Lane<'_, LINES, LONGEST> {
-    const LINES: u64 = LINES;
-    const LONGEST: usize = LONGEST;
-
-    #[inline(always)]
-    fn load(self, word: Word, order: Ordering) -> u64 {
-        self.word(word).load(order)
-    }
-
-    #[inline(always)]
-    fn store(self, word: Word, value: u64, order: Ordering) {
-        self.word(word).store(value, order);
-    }
-
-    #[inline(always)]
-    fn exchange_holder(self, from: u64, to: u64) -> Result<u64, u64> {
-        self.word(Word::Holder).compare_exchange(from, to, Acquire, Relaxed)
-    }
-
-    #[inline(always)]
-    fn write(self, position: u64, offset: usize, bytes: &[u8]) {
-        let to = self.bytes(position, offset, bytes.len());
-        // SAFETY: the range is in the lane, and the ring gives it to this producer alone.
-        unsafe { transport::copy(bytes.as_ptr(), to, bytes.len()) };
-    }
-
-    #[inline(always)]
-    fn prefetch(self, position: u64, count: u64, intent: Intent) {
-        let first = self.bytes(position, 0, 0);
-        for line in (0..count as usize).map(|line| first.wrapping_add(line * LINE)) {
-            match intent {
-                Intent::Read => bulk::fetch(line),
-                Intent::Write => bulk::claim(line),
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn read<R>(self, position: u64, offset: usize, len: usize, f: impl FnOnce(&[u8]) -> R) -> R {
-        // SAFETY: the range is in the lane, and no producer writes it until it is released. One
-        // that does so anyway changes only data: headers are copied out before they are checked.
-        f(unsafe { std::slice::from_raw_parts(self.bytes(position, offset, len), len) })
     }
 }
 

@@ -8,8 +8,8 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::ptr::{NonNull, null, null_mut};
 
+use platform::fork::Owner;
 use transport::Fault;
-use transport::fork::Owner;
 
 pub type Id = libc::c_int;
 

@@ -70,7 +70,7 @@ impl Address {
     pub const LEN: usize = 64;
     pub const MAGIC: u8 = b'r';
     /// Covers this layout and the engine's frames.
-    pub const VERSION: u8 = 2;
+    pub const VERSION: u8 = 3;
 
     pub fn new(who: Identity) -> Self {
         Self {

@@ -1,5 +1,5 @@
 //! What every [`Transport`] must do, as tests. [`contract_tests!`](crate::contract_tests) declares
-//! them all; a harness of another kind can call each with a way to open a transport.
+//! them all.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,35 +8,45 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
-use crate::sim::Dice;
+use platform::Shared;
+
+use crate::sim::Random;
 use crate::{
-    Access, Address, Buffer, Copied, Fault, Identity, MAX_FRAME, MAX_HEAD, Notify, Peer, Sent,
-    Sink, Token, Transport,
+    Address, Again, Copied, CopyUse, Fault, Flow, Identity, MAX_FRAME, MAX_HEAD, Memory, Notify,
+    Peer, Sent, Sink, Token, Transport,
 };
 
-/// Declares a test for each clause. `$open` is evaluated once in each, and gives an [`Open`].
+/// Declares a test for each clause, with these attributes. `$open` is evaluated once in each, and
+/// gives an [`Open`].
 #[macro_export]
 macro_rules! contract_tests {
-    ($open:expr) => {
-        $crate::contract_tests!($open;
+    ($(#[$attribute:meta])* open: $open:expr) => {
+        $crate::contract_tests!([$(#[$attribute])*] $open;
             frames_of_every_length_arrive_whole_and_in_order,
             senders_keep_their_own_order,
             a_context_reaches_itself,
             a_peer_has_one_handle,
             arrival_is_reported_while_the_receiver_does_not_poll,
             processing_is_reported_after_the_frame_and_with_no_more_polling,
+            processing_is_reported_before_an_answer,
+            a_sink_that_stops_or_declines_loses_nothing,
+            a_declined_frame_is_not_reported_as_processed,
+            a_watched_peer_is_found_gone_and_its_tokens_are_void,
             a_full_queue_refuses_and_loses_nothing,
             a_copy_moves_the_right_bytes_or_is_refused,
             a_close_is_reported_after_every_frame,
             a_sleeper_is_woken_by_a_frame,
         );
     };
-    ($open:expr; $($clause:ident,)*) => {
-        $(#[test]
+    ([$($attributes:tt)*] $open:expr; $clause:ident, $($rest:ident,)*) => {
+        #[test]
+        $($attributes)*
         fn $clause() {
             $crate::contract::$clause($open);
-        })*
+        }
+        $crate::contract_tests!([$($attributes)*] $open; $($rest,)*);
     };
+    ($attributes:tt $open:expr;) => {};
 }
 
 /// Opens transports that can reach each other.
@@ -54,6 +64,10 @@ pub struct Record {
     pub done: Vec<Token>,
     pub refused: Vec<Token>,
     pub lost: Vec<(Peer, Fault)>,
+    /// How many tokens were done when the last frame came.
+    pub done_before_frame: usize,
+    /// What to answer, if not [`Flow::Continue`].
+    pub flow: Option<Box<dyn FnMut() -> Flow + Send>>,
 }
 
 impl Record {
@@ -63,14 +77,23 @@ impl Record {
 }
 
 impl Sink for Record {
-    fn met(&mut self, peer: Peer, who: Identity) {
+    fn met(&mut self, peer: Peer, who: Identity) -> Result<(), Again> {
+        if self.flow.as_mut().is_some_and(|flow| flow() == Flow::Decline) {
+            return Err(Again);
+        }
         let before = self.peers.insert(peer, who);
         assert!(before.is_none_or(|before| before == who), "a handle changed hands unannounced");
+        Ok(())
     }
 
-    fn frame(&mut self, from: Peer, frame: &[u8]) {
+    fn frame(&mut self, from: Peer, frame: &[u8]) -> Flow {
         let who = *self.peers.get(&from).expect("`met` comes before a peer's first frame");
-        self.frames.push((who, frame.to_vec()));
+        let flow = self.flow.as_mut().map_or(Flow::Continue, |flow| flow());
+        if flow != Flow::Decline {
+            self.frames.push((who, frame.to_vec()));
+            self.done_before_frame = self.done.len();
+        }
+        flow
     }
 
     fn done(&mut self, token: Token) {
@@ -171,11 +194,11 @@ pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
 
 /// Frames of mixed lengths, most of them short, that differ from one another.
 pub fn mixed_frames(seed: u64, count: usize) -> Vec<Vec<u8>> {
-    let mut dice = Dice(seed);
+    let mut random = Random::new(seed);
     let frame = |_| {
-        let most = dice.pick(&[40, 40, 40, 40, 200, 200, 5000, MAX_FRAME - 8]);
-        let len = 8 + dice.up_to(most);
-        dice.bytes(len)
+        let most = random.pick(&[40, 40, 40, 40, 200, 200, 5000, MAX_FRAME - 8]);
+        let len = 8 + random.up_to(most);
+        random.bytes(len)
     };
     (0..count).map(frame).collect()
 }
@@ -187,7 +210,7 @@ pub fn frames_of_every_length_arrive_whole_and_in_order<T: Transport>(open: impl
     let near_an_edge = |len: &usize| len.next_power_of_two() - len < 160 || len % 1024 < 2;
     let wanted =
         |len: &usize| near_an_edge(len) || len.is_multiple_of(97) || *len > MAX_FRAME - MAX_HEAD;
-    let bytes = Dice(1).bytes(2 * MAX_FRAME);
+    let bytes = Random::new(1).bytes(2 * MAX_FRAME);
     let frames: Vec<_> = (1..=MAX_FRAME).filter(wanted).map(|len| &bytes[len..2 * len]).collect();
     frames.iter().for_each(|frame| _ = a.send(&mut b, frame, Notify::No));
     a.deliver(&mut b, frames.len());
@@ -279,6 +302,73 @@ pub fn processing_is_reported_after_the_frame_and_with_no_more_polling<T: Transp
     assert!(a.record.done.iter().copied().eq(0..60));
 }
 
+pub fn processing_is_reported_before_an_answer<T: Transport>(open: impl Open<T>) {
+    let (mut a, mut b, _) = Party::pair(open);
+    for (index, frame) in mixed_frames(6, 60).iter().enumerate() {
+        a.send(&mut b, frame, Notify::Processed(index as Token));
+        a.deliver(&mut b, index + 1);
+        b.send(&mut a, frame, Notify::No);
+        b.deliver(&mut a, index + 1);
+        assert_eq!(a.record.done_before_frame, index + 1, "an answer overtook the completion");
+    }
+}
+
+pub fn a_sink_that_stops_or_declines_loses_nothing<T: Transport>(open: impl Open<T>) {
+    let ((mut a, mut b, _), mut random) = (Party::pair(open), Random::new(7));
+    let flows = [Flow::Continue, Flow::Stop, Flow::Stop, Flow::Decline];
+    let mut first = [Flow::Decline; 3].into_iter();
+    b.record.flow = Some(Box::new(move || first.next().unwrap_or_else(|| random.pick(&flows))));
+    let frames = mixed_frames(7, 400);
+    frames.iter().for_each(|frame| _ = a.send(&mut b, frame, Notify::No));
+    a.deliver(&mut b, frames.len());
+    assert!(b.record.from(a.who) == frames);
+}
+
+pub fn a_declined_frame_is_not_reported_as_processed<T: Transport>(open: impl Open<T>) {
+    let (mut a, mut b, _) = Party::pair(open);
+    a.send(&mut b, b"first", Notify::No);
+    a.deliver(&mut b, 1);
+    let offered = Arc::new(AtomicBool::new(false));
+    let noted = offered.clone();
+    b.record.flow = Some(Box::new(move || {
+        noted.store(true, SeqCst);
+        Flow::Decline
+    }));
+    a.send(&mut b, b"second", Notify::Processed(7));
+    let mut polls = 0;
+    until("the frame to be offered", || {
+        [&mut a, &mut b].into_iter().for_each(Party::poll);
+        polls += usize::from(offered.load(SeqCst));
+        polls > 1000
+    });
+    assert!(a.record.done.is_empty());
+    b.record.flow = None;
+    until("word of the processing", || {
+        [&mut a, &mut b].into_iter().for_each(Party::poll);
+        a.record.done == [7]
+    });
+}
+
+pub fn a_watched_peer_is_found_gone_and_its_tokens_are_void<T: Transport + Send>(
+    open: impl Open<T>,
+) {
+    let (mut a, mut b, peer) = Party::pair(open);
+    a.send(&mut b, b"first", Notify::No);
+    a.deliver(&mut b, 1);
+    a.send(&mut b, b"unread", Notify::Processed(7));
+    std::thread::scope(|scope| {
+        scope.spawn(move || b.transport.close(Instant::now() + PATIENCE));
+        until("word of the loss", || {
+            a.transport.watch(peer);
+            a.poll();
+            !a.record.lost.is_empty()
+        });
+    });
+    let done = a.record.done.len();
+    (0..100).for_each(|_| a.poll());
+    assert_eq!((&a.record.lost[..], a.record.done.len()), (&[(peer, Fault::Closed)][..], done));
+}
+
 pub fn a_full_queue_refuses_and_loses_nothing<T: Transport>(open: impl Open<T>) {
     let (mut a, mut b, peer) = Party::pair(open);
     a.send(&mut b, &0u64.to_le_bytes(), Notify::No);
@@ -301,19 +391,28 @@ pub fn a_full_queue_refuses_and_loses_nothing<T: Transport>(open: impl Open<T>) 
 /// Returns how many copies went through, for a transport that has no excuse to refuse.
 pub fn a_copy_moves_the_right_bytes_or_is_refused<T: Transport>(open: impl Open<T>) -> usize {
     let (mut owner, mut copier, to_copier) = Party::pair(open);
-    let (to_owner, mut dice, mut copies) = (copier.connect(&owner.address), Dice(4), 0);
+    let (to_owner, mut random, mut copies) = (copier.connect(&owner.address), Random::new(4), 0);
     for token in 0..24 {
-        // A transport may open windows only to peers that it is busy with.
+        // A transport may register memory only for peers that it is busy with.
         owner.send(&mut copier, &[0; MAX_FRAME], Notify::No);
         owner.deliver(&mut copier, token + 1);
-        let (access, offset) = (dice.pick(&[Access::Read, Access::Write]), dice.up_to(5000));
-        let len = 1 + dice.up_to(200_000);
-        let (mut theirs, mut ours) = (dice.bytes(offset + len + 9), dice.bytes(len + 9));
-        let (exposed, local) = (Buffer::leak(theirs.clone()), Buffer::leak(ours.clone()));
-        let Some(window) = owner.transport.expose(to_copier, exposed, access) else { continue };
-        let (part, token) = (local.part(0, len), token as Token);
-        let done = match copier.transport.copy(to_owner, access, part, window, offset as u64, token)
-        {
+        let (reads, offset, len) =
+            (random.percent(50), random.up_to(5000), 1 + random.up_to(200_000));
+        let (mut theirs, mut ours) = (random.bytes(offset + len + 9), random.bytes(len + 9));
+        // SAFETY: the memory is never freed, and is left alone while a copy is under way.
+        let [registered, local] = [&theirs, &ours]
+            .map(|bytes| unsafe { Shared::new(bytes.clone().leak().as_mut_ptr(), bytes.len()) });
+        let memory = |bytes: Shared, is_source| match is_source {
+            true => Memory::Source(bytes.source()),
+            false => Memory::Destination(bytes.destination()),
+        };
+        let Some(key) = owner.transport.register(to_copier, memory(registered, reads)) else {
+            continue;
+        };
+        let (part, token) = (memory(local.part(0, len), !reads), token as Token);
+        let is_fallback = copier.transport.limits(to_owner).copy == CopyUse::Fallback;
+        let done = match copier.transport.copy(to_owner, part, key, offset as u64, token) {
+            Copied::Pending if is_fallback => panic!("a fallback copy was left pending"),
             Copied::Pending => eventually("the end of a copy", || {
                 owner.poll();
                 copier.poll();
@@ -322,14 +421,15 @@ pub fn a_copy_moves_the_right_bytes_or_is_refused<T: Transport>(open: impl Open<
             }),
             copied => copied == Copied::Done,
         };
-        owner.transport.conceal(to_copier, window);
-        let ((target, at, now), source) = match access {
-            Access::Read => ((&mut ours, 0, local), &theirs[offset..][..len]),
-            Access::Write => ((&mut theirs, offset, exposed), &ours[..len]),
+        owner.transport.deregister(to_copier, key);
+        let [registered, local] = [registered, local].map(Shared::source);
+        let ((target, at, now), source) = match reads {
+            true => ((&mut ours, 0, local), &theirs[offset..][..len]),
+            false => ((&mut theirs, offset, registered), &ours[..len]),
         };
         // A refusal may leave anything inside the range.
         target[at..][..len].copy_from_slice(if done { source } else { &now.bytes()[at..][..len] });
-        assert!(exposed.bytes() == theirs && local.bytes() == ours);
+        assert!(registered.bytes() == theirs && local.bytes() == ours);
         copies += usize::from(done);
     }
     copies

@@ -1,37 +1,27 @@
 //! The seam between the engine and its back ends.
 //!
-//! A [`Transport`] carries frames reliably and in order to each peer, and knows nothing of tags,
-//! keys or completions. This crate also holds the few things that every layer needs in order to
-//! be a good guest in a process: locks, threads, fork detection and user buffers.
+//! A [`Transport`] carries frames reliably and in order to each peer, copies to and from a peer's
+//! registered memory, and says when a peer has gone. It knows nothing of tags, regions or
+//! completions. `contract` has a test for each rule that is stated here.
 
 mod address;
-mod buffer;
-pub mod bulk;
 #[cfg(feature = "testing")]
 pub mod contract;
-pub mod crowd;
 mod fault;
-pub mod fork;
-pub mod heap;
-mod lock;
 mod mux;
 mod origin;
-mod scratch;
 #[cfg(feature = "testing")]
 pub mod sim;
-pub mod thread;
 
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use platform::{Destination, Source};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 pub use address::{Address, Identity, random};
-pub use buffer::{Buffer, copy, copy_slice, refill};
 pub use fault::Fault;
-pub use lock::{Guard, Lock, Overlap, Poisonable, Poisoned, Threading};
 pub use mux::Mux;
-pub use scratch::Scratch;
 
 /// The longest frame, head and body together, that every transport must carry.
 pub const MAX_FRAME: usize = 16 * 1024 + MAX_HEAD;
@@ -60,7 +50,7 @@ pub enum Notify {
     /// The frame and all before it no longer depend on the network or on this process. This
     /// must not wait for the peer's application to poll.
     Arrived(Token),
-    /// The peer's [`Sink::frame`] has returned for the frame. The news must get back even if the
+    /// The peer's [`Sink::frame`] has taken the frame. The news must get back even if the
     /// peer's application never polls again, and must come before any frame that the peer sent
     /// after that poll: Intel MPI hangs in `MPI_Win_free` if an answer overtakes the completion.
     Processed(Token),
@@ -74,6 +64,11 @@ pub enum Path {
     Rc,
 }
 
+impl Path {
+    /// For each path, the name of the counter of operations that took it.
+    pub const COUNTERS: [&str; 3] = ["shm_sent", "ud_sent", "rc_sent"];
+}
+
 /// A frame was accepted, and its bytes were copied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sent {
@@ -82,53 +77,62 @@ pub struct Sent {
     pub pending: bool,
 }
 
-/// Nothing was sent: poll, then try again. A peer that can never take the frame is reported by
-/// [`Sink::lost`], so no caller retries for ever.
+/// Nothing was done: poll, then try again. A peer that can never take a frame is reported by
+/// [`Sink::lost`], so no sender retries for ever.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Again;
 
 /// How to cut up messages for one peer. The values may change between calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
-    /// The best body length for a stream of frames; at most `MAX_FRAME - MAX_HEAD`.
+    /// The best body length for a message's first frame; at most `MAX_FRAME - MAX_HEAD`.
     pub chunk: usize,
-    /// The same for a long stream. It may make frames longer than [`MAX_FRAME`].
+    /// The same for its later frames. It may make them longer than [`MAX_FRAME`].
     pub long_chunk: usize,
-    /// A stream goes in long chunks while at least this much of it is left.
-    pub long_from: usize,
     /// Messages up to this length go without waiting for a matching receive.
     pub eager: usize,
-    /// How much of a longer message goes ahead, to hide the wait for the receiver's answer.
+    /// How much of a longer message goes at once, to hide the wait for the receiver's answer.
     pub prefix: usize,
-    /// [`Transport::copy`] beats a stream of frames for long transfers, even while both sides poll.
-    pub prefer_copy: bool,
+    pub copy: CopyUse,
 }
 
-impl Limits {
-    /// The body length for the next frame of a stream.
-    #[inline]
-    pub fn next_chunk(&self, left: usize) -> usize {
-        left.min(if left >= self.long_from { self.long_chunk } else { self.chunk })
-    }
+/// When to use [`Transport::copy`] for a long transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CopyUse {
+    Never,
+    /// When the peer has stopped sending frames. No copy with such a peer is ever left pending.
+    Fallback,
+    /// It beats frames, even while both sides poll.
+    Preferred,
 }
 
-/// Memory that its owner has opened to one peer. It travels in frames, so it is untrusted.
+/// Names memory that its owner has registered for one peer. It travels in frames, so it is
+/// untrusted.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout,
 )]
 #[repr(C)]
-pub struct Window {
+pub struct RemoteKey {
     /// The first byte, in the owner's address space. Never 0.
     pub address: u64,
-    /// Whatever else the transport needs to reach the memory, and to conceal it again.
+    /// Whatever else the transport needs to reach the memory, and to deregister it.
     pub key: u64,
 }
 
-/// What a peer does to a [`Window`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Access {
-    Read,
-    Write,
+/// The local end of a bulk transfer, which says which way the bytes go.
+#[derive(Debug)]
+pub enum Memory<'a> {
+    Source(Source),
+    Destination(Destination<'a>),
+}
+
+impl Memory<'_> {
+    pub fn range(&self) -> std::ops::Range<usize> {
+        match self {
+            Self::Source(from) => from.address()..from.address() + from.len(),
+            Self::Destination(to) => to.address()..to.address() + to.len(),
+        }
+    }
 }
 
 /// The outcome of [`Transport::copy`].
@@ -141,40 +145,25 @@ pub enum Copied {
     Refused,
 }
 
-/// The frames that wait from one peer, as far as they are short.
-pub trait Run {
-    /// Lends the next frame, if there is one, and moves past it if `take` returns `Some`.
-    fn offer(&mut self, take: impl FnOnce(&[u8]) -> Option<()>) -> Option<()>;
+/// What a [`Sink`] has done with a frame, and what it wants next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    Continue,
+    /// It took the frame, and later ones are better left to the next poll. This is advice: a poll
+    /// still takes something from each of the transport's queues.
+    Stop,
+    /// It has no memory for the frame, which must come again before any later one from that peer.
+    Decline,
 }
 
 /// Receives what [`Transport::poll`] finds.
 pub trait Sink {
-    /// `peer` stands for `who`. Comes before the first frame from a peer, and may be repeated.
-    fn met(&mut self, peer: Peer, who: Identity);
+    /// `peer` stands for `who`. Comes before the first frame from a peer, and may be repeated. It
+    /// is repeated if the sink has no memory for the peer.
+    fn met(&mut self, peer: Peer, who: Identity) -> Result<(), Again>;
 
     /// The next frame from `from`, lent for this call only.
-    fn frame(&mut self, from: Peer, frame: &[u8]);
-
-    /// A quicker way for short frames from `from`. Those that the sink leaves come to
-    /// [`frame`](Self::frame), or here again, in this poll or a later one.
-    fn run(&mut self, _from: Peer, _run: &mut impl Run) {}
-
-    /// Whether something waits to be sent once this poll is over, so that it should not go on long.
-    fn has_answers(&self) -> bool {
-        false
-    }
-
-    /// Whether the next frame from a peer is better left to the next poll. Every poll still has to
-    /// take some from each queue that has any, but for the case in [`wants_one`](Self::wants_one).
-    fn has_enough(&self) -> bool {
-        false
-    }
-
-    /// Whether one more message is likely to be [enough](Self::has_enough). A queue may then stand
-    /// still for as long as its first frame waits for earlier ones from the same peer.
-    fn wants_one(&self) -> bool {
-        false
-    }
+    fn frame(&mut self, from: Peer, frame: &[u8]) -> Flow;
 
     /// What `token` waited for has happened.
     fn done(&mut self, token: Token);
@@ -209,18 +198,7 @@ pub trait Transport {
         notify: Notify,
     ) -> Result<Sent, Again>;
 
-    /// [`send`](Self::send) with [`Notify::No`], if the frame is tiny and nothing is in its way.
-    #[inline(always)]
-    fn send_at_once<const N: usize>(
-        &mut self,
-        _to: Peer,
-        _head: &[u8; N],
-        _body: &[u8],
-    ) -> Option<Path> {
-        None
-    }
-
-    /// Reports a bounded batch of events. True if there were any.
+    /// Reports a bounded batch of events. True if the sink took any.
     fn poll(&mut self, sink: &mut impl Sink) -> bool;
 
     /// Housekeeping, which the engine runs about ten times a second while it is polled.
@@ -230,20 +208,19 @@ pub trait Transport {
     /// for as long as the wait lasts.
     fn watch(&mut self, peer: Peer);
 
-    /// Opens `buffer` to `peer`, or returns `None` if its data should go as frames.
-    fn expose(&mut self, peer: Peer, buffer: Buffer, access: Access) -> Option<Window>;
+    /// Lets `peer` read a source or write a destination. `None` if the data should go as frames.
+    fn register(&mut self, peer: Peer, memory: Memory) -> Option<RemoteKey>;
 
-    /// Ends an [`expose`](Self::expose). `peer` may have been lost since.
-    fn conceal(&mut self, peer: Peer, window: Window);
+    /// Ends a [`register`](Self::register). `peer` may have been lost since.
+    fn deregister(&mut self, peer: Peer, key: RemoteKey);
 
-    /// Reads `peer`'s window into `local`, or writes `local` there, starting `offset` bytes in.
+    /// Copies between `local` and what `peer` has registered, starting `offset` bytes into that.
     /// Once it is done, written data is in place before any later frame is processed.
     fn copy(
         &mut self,
         peer: Peer,
-        access: Access,
-        local: Buffer,
-        window: Window,
+        local: Memory,
+        key: RemoteKey,
         offset: u64,
         token: Token,
     ) -> Copied;

@@ -1,7 +1,7 @@
 //! Two transports as one: the first for every peer that it can reach, the second for the rest.
 //!
 //! A peer stays on the side that it was connected on, which keeps its frames in order. The lowest
-//! bit of its handle says which side that is.
+//! bit of its handle says which side that is. A side may itself be a `Mux`.
 
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::{
-    Access, Address, Again, Buffer, Copied, Fault, Identity, Limits, Notify, Path, Peer, Run, Sent,
-    Sink, Token, Transport, Window,
+    Address, Again, Copied, Fault, Flow, Identity, Limits, Memory, Notify, Peer, RemoteKey, Sent,
+    Sink, Token, Transport,
 };
 
 pub struct Mux<L, N> {
@@ -29,10 +29,12 @@ impl<L, N> Mux<L, N> {
 macro_rules! routed {
     ($local:expr, $network:expr, $peer:ident, |$side:ident| $call:expr) => {{
         let (on_network, $peer) = ($peer.0 & 1 == 1, Peer($peer.0 >> 1));
-        match ($local, $network) {
-            (Some($side), _) if !on_network => $call,
-            (_, Ok($side)) if on_network => $call,
-            _ => unreachable!("a peer comes from a transport that exists"),
+        if !on_network && let Some($side) = $local {
+            $call
+        } else if on_network && let Ok($side) = $network {
+            $call
+        } else {
+            unreachable!("a peer comes from a transport that exists")
         }
     }};
 }
@@ -83,16 +85,6 @@ impl<L: Transport, N: Transport> Transport for Mux<L, N> {
     }
 
     #[inline(always)]
-    fn send_at_once<const LEN: usize>(
-        &mut self,
-        to: Peer,
-        head: &[u8; LEN],
-        body: &[u8],
-    ) -> Option<Path> {
-        routed!(&mut self.local, &mut self.network, to, |side| side.send_at_once(to, head, body))
-    }
-
-    #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
         let local = self.local.as_mut().is_some_and(|side| side.poll(&mut Side::<_, 0>(sink)));
         local | self.network.as_mut().is_ok_and(|side| side.poll(&mut Side::<_, 1>(sink)))
@@ -106,25 +98,17 @@ impl<L: Transport, N: Transport> Transport for Mux<L, N> {
         routed!(&mut self.local, &mut self.network, peer, |side| side.watch(peer));
     }
 
-    fn expose(&mut self, peer: Peer, buffer: Buffer, access: Access) -> Option<Window> {
-        routed!(&mut self.local, &mut self.network, peer, |side| side.expose(peer, buffer, access))
+    fn register(&mut self, peer: Peer, memory: Memory) -> Option<RemoteKey> {
+        routed!(&mut self.local, &mut self.network, peer, |side| side.register(peer, memory))
     }
 
-    fn conceal(&mut self, peer: Peer, window: Window) {
-        routed!(&mut self.local, &mut self.network, peer, |side| side.conceal(peer, window));
+    fn deregister(&mut self, peer: Peer, key: RemoteKey) {
+        routed!(&mut self.local, &mut self.network, peer, |side| side.deregister(peer, key));
     }
 
-    fn copy(
-        &mut self,
-        peer: Peer,
-        access: Access,
-        local: Buffer,
-        window: Window,
-        offset: u64,
-        token: Token,
-    ) -> Copied {
-        routed!(&mut self.local, &mut self.network, peer, |side| side
-            .copy(peer, access, local, window, offset, token))
+    fn copy(&mut self, peer: Peer, local: Memory, key: RemoteKey, at: u64, token: Token) -> Copied {
+        let Self { local: first, network } = self;
+        routed!(first, network, peer, |side| side.copy(peer, local, key, at, token))
     }
 
     fn arm(&mut self, waker: &Waker) -> Duration {
@@ -151,32 +135,13 @@ fn outer<const SIDE: u32>(peer: Peer) -> Peer {
 struct Side<'a, S, const SIDE: u32>(&'a mut S);
 
 impl<S: Sink, const SIDE: u32> Sink for Side<'_, S, SIDE> {
-    fn met(&mut self, peer: Peer, who: Identity) {
-        self.0.met(outer::<SIDE>(peer), who);
+    fn met(&mut self, peer: Peer, who: Identity) -> Result<(), Again> {
+        self.0.met(outer::<SIDE>(peer), who)
     }
 
     #[inline(always)]
-    fn frame(&mut self, from: Peer, frame: &[u8]) {
-        self.0.frame(outer::<SIDE>(from), frame);
-    }
-
-    #[inline(always)]
-    fn has_answers(&self) -> bool {
-        self.0.has_answers()
-    }
-
-    #[inline(always)]
-    fn has_enough(&self) -> bool {
-        self.0.has_enough()
-    }
-
-    fn wants_one(&self) -> bool {
-        self.0.wants_one()
-    }
-
-    #[inline(always)]
-    fn run(&mut self, from: Peer, run: &mut impl Run) {
-        self.0.run(outer::<SIDE>(from), run);
+    fn frame(&mut self, from: Peer, frame: &[u8]) -> Flow {
+        self.0.frame(outer::<SIDE>(from), frame)
     }
 
     fn done(&mut self, token: Token) {

@@ -50,10 +50,12 @@ impl Address {
         places.zip(name.iter().rev()).for_each(|(place, &byte)| *place = byte);
     }
 
-    fn host(&self) -> String {
+    fn host(&self) -> impl fmt::Display {
         let front = if self.has_network() { &[][..] } else { &self.network };
         let name = front.iter().chain(&self.origin.name).filter(|&&byte| byte != 0);
-        name.flat_map(|byte| byte.escape_ascii()).map(char::from).collect()
+        fmt::from_fn(move |f| {
+            name.clone().try_for_each(|byte| write!(f, "{}", byte.escape_ascii()))
+        })
     }
 
     fn has_same_host_name(&self, other: &Self) -> bool {
@@ -70,7 +72,7 @@ impl Address {
     pub fn describe(&self) -> impl fmt::Display {
         let [low, middle, high] = self.origin.process;
         let process = u32::from_le_bytes([low, middle, high, 0]);
-        format!("{self} (process {process} on {})", self.host())
+        fmt::from_fn(move |f| write!(f, "{self} (process {process} on {})", self.host()))
     }
 
     /// What a transport's failure to connect to `peer` means, given where the two ends are.
@@ -87,20 +89,7 @@ impl Address {
     }
 
     /// The cause and the remedy, for a message that names both ends.
-    pub fn explain(&self, peer: &Self, cause: Fault) -> String {
-        if cause != Fault::Unreachable {
-            return cause.to_string();
-        }
-        let lacking = match (self.has_network(), peer.has_network()) {
-            (true, true) => {
-                return "their RDMA adapters are on different subnets or fabrics, with no route \
-                        between them; `rsmlx ping` between the hosts says more"
-                    .into();
-            }
-            (false, false) => "there is no adapter in use at either end".into(),
-            (true, false) => format!("there is no adapter in use on {}", peer.host()),
-            (false, true) => format!("there is no adapter in use on {}", self.host()),
-        };
+    pub fn explain(&self, peer: &Self, cause: Fault) -> impl fmt::Display {
         let apart = if !self.has_local() || !peer.has_local() {
             "shared memory is switched off"
         } else if self.has_same_host_name(peer) {
@@ -108,7 +97,24 @@ impl Address {
         } else {
             "the peer is on another host, or in a container with another IPC namespace"
         };
-        format!("{apart}, and {lacking}; `rsmlx doctor` there says why")
+        fmt::from_fn(move |f| {
+            let lacking: &dyn fmt::Display = match (self.has_network(), peer.has_network()) {
+                _ if cause != Fault::Unreachable => return write!(f, "{cause}"),
+                (true, true) => {
+                    return f.write_str(
+                        "their RDMA adapters are on different subnets or fabrics, with no route \
+                         between them; `rsmlx ping` between the hosts says more",
+                    );
+                }
+                (false, false) => &"at either end",
+                (true, false) => &format_args!("on {}", peer.host()),
+                (false, true) => &format_args!("on {}", self.host()),
+            };
+            write!(
+                f,
+                "{apart}, and there is no adapter in use {lacking}; `rsmlx doctor` there says why"
+            )
+        })
     }
 }
 
@@ -132,14 +138,14 @@ mod tests {
             "rsmlx://0000000000000007 (process 4194304 on ip-172-31-22-101)"
         );
         assert!(!without.has_network() && !address(&"n".repeat(64), 1, false).has_network());
-        assert_eq!((&*with.host(), &with.network[1..]), ("72-31-22-101", &[0; 29][..]));
+        assert_eq!((&*with.host().to_string(), &with.network[1..]), ("72-31-22-101", &[0; 29][..]));
     }
 
     #[test]
     fn each_reason_for_having_no_path_is_named() {
         let here = address("node1", 1, false);
         let says = |from: Address, to: Address, cause, words: &str| {
-            let text = from.explain(&to, from.diagnose(&to, cause));
+            let text = from.explain(&to, from.diagnose(&to, cause)).to_string();
             assert!(text.contains(words), "{text}");
         };
         says(here, address("node1", 2, false), Fault::Unreachable, "is in another IPC namespace");

@@ -7,28 +7,30 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use platform::Shared;
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::{
-    Access, Address, Again, Buffer, Copied, Fault, Identity, Limits, MAX_FRAME, MAX_HEAD, Notify,
-    Path, Peer, Sent, Sink, Token, Transport, Window,
+    Address, Again, Copied, CopyUse, Fault, Flow, Identity, Limits, MAX_FRAME, MAX_HEAD, Memory,
+    Notify, Path, Peer, RemoteKey, Sent, Sink, Token, Transport,
 };
 
-/// Seeded random numbers (SplitMix64), for the simulator and the tests that drive it.
+/// Seeded random choices, for the simulator and the tests that drive it.
 #[derive(Clone, Debug)]
-pub struct Dice(pub u64);
+pub struct Random(fastrand::Rng);
 
-impl Dice {
+impl Random {
+    pub fn new(seed: u64) -> Self {
+        Self(fastrand::Rng::with_seed(seed))
+    }
+
     pub fn word(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        mixed ^ mixed >> 31
+        self.0.u64(..)
     }
 
     /// From 0 to `most`, both included.
     pub fn up_to(&mut self, most: usize) -> usize {
-        (self.word() % (most as u64 + 1)) as usize
+        self.0.usize(..=most)
     }
 
     pub fn percent(&mut self, chance: usize) -> bool {
@@ -40,9 +42,8 @@ impl Dice {
     }
 
     pub fn bytes(&mut self, len: usize) -> Vec<u8> {
-        let mut bytes = vec![0; len.next_multiple_of(8)];
-        bytes.chunks_exact_mut(8).for_each(|word| word.copy_from_slice(&self.word().to_le_bytes()));
-        bytes.truncate(len);
+        let mut bytes = vec![0; len];
+        self.0.fill(&mut bytes);
         bytes
     }
 }
@@ -56,7 +57,7 @@ pub struct Conditions {
     pub delay: usize,
     /// The chance that a frame is refused although there is room.
     pub again: usize,
-    /// The chance that a window or a copy is refused.
+    /// The chance that a registration or a copy is refused.
     pub refusal: usize,
     /// The limits, or `None` for small, odd ones that keep changing.
     pub limits: Option<Limits>,
@@ -74,22 +75,21 @@ impl Conditions {
         limits: Some(Limits {
             chunk: 1024,
             long_chunk: 2048,
-            long_from: 4096,
             eager: 4096,
             prefix: 2048,
-            prefer_copy: false,
+            copy: CopyUse::Fallback,
         }),
         local: true,
     };
 
-    pub fn random(dice: &mut Dice) -> Self {
+    pub fn random(random: &mut Random) -> Self {
         Self {
-            capacity: dice.pick(&[1, 3, 16, 256]),
-            delay: dice.pick(&[0, 10, 60]),
-            again: dice.pick(&[0, 5, 40]),
-            refusal: dice.pick(&[0, 0, 20, 100]),
+            capacity: random.pick(&[1, 3, 16, 256]),
+            delay: random.pick(&[0, 10, 60]),
+            again: random.pick(&[0, 5, 40]),
+            refusal: random.pick(&[0, 0, 20, 100]),
             limits: None,
-            local: dice.percent(50),
+            local: random.percent(50),
         }
     }
 }
@@ -99,11 +99,11 @@ impl Conditions {
 pub struct Network(Arc<Mutex<World>>);
 
 struct World {
-    dice: Dice,
+    random: Random,
     conditions: Conditions,
     nodes: BTreeMap<Identity, Node>,
     /// By key.
-    windows: BTreeMap<u64, Exposed>,
+    registered: BTreeMap<u64, Registration>,
     stray_copies: usize,
 }
 
@@ -131,29 +131,45 @@ enum News {
 
 #[derive(Clone, Copy)]
 struct Transfer {
-    access: Access,
-    local: Buffer,
-    window: Window,
+    local: Pinned,
+    key: RemoteKey,
     offset: u64,
 }
 
-struct Exposed {
+struct Registration {
     owner: Identity,
     to: Identity,
-    buffer: Buffer,
-    access: Access,
+    memory: Pinned,
+}
+
+/// Memory that is used after the call that lent it, as an adapter would use it.
+#[derive(Clone, Copy)]
+struct Pinned {
+    bytes: Shared,
+    is_source: bool,
+}
+
+impl From<Memory<'_>> for Pinned {
+    fn from(memory: Memory) -> Self {
+        let (range, is_source) = (memory.range(), matches!(memory, Memory::Source(_)));
+        // SAFETY: it stays valid until its operation has ended, and a source is only read.
+        let bytes =
+            unsafe { Shared::new(std::ptr::with_exposed_provenance(range.start), range.len()) };
+        Self { bytes, is_source }
+    }
 }
 
 impl Network {
     /// A network whose conditions also come from `seed`.
     pub fn new(seed: u64) -> Self {
-        let mut dice = Dice(seed);
-        Self::with(dice.word(), Conditions::random(&mut dice))
+        let mut random = Random::new(seed);
+        Self::with(random.word(), Conditions::random(&mut random))
     }
 
     pub fn with(seed: u64, conditions: Conditions) -> Self {
-        let (nodes, windows) = Default::default();
-        let world = World { dice: Dice(seed), conditions, nodes, windows, stray_copies: 0 };
+        let (nodes, registered) = Default::default();
+        let world =
+            World { random: Random::new(seed), conditions, nodes, registered, stray_copies: 0 };
         Self(Arc::new(Mutex::new(world)))
     }
 
@@ -168,21 +184,22 @@ impl Network {
 
     /// Ends `who` as a killed process ends: frames that nobody vouched for may be lost.
     pub fn kill(&self, who: Identity) {
-        let World { dice, nodes, windows, .. } = &mut *self.world();
-        windows.retain(|_, window| window.owner != who);
+        let World { random, nodes, registered, .. } = &mut *self.world();
+        registered.retain(|_, memory| memory.owner != who);
         for Channel { frames, .. } in nodes.values_mut().filter_map(|n| n.channels.get_mut(&who)) {
             let vouched = frames.iter().rposition(|frame| matches!(frame.1, Notify::Arrived(_)));
-            frames.truncate(dice.up_to(frames.len()).max(vouched.map_or(0, |last| last + 1)));
+            frames.truncate(random.up_to(frames.len()).max(vouched.map_or(0, |last| last + 1)));
         }
         depart(nodes, who, Fault::Died);
     }
 
-    /// The windows that have been exposed and not concealed.
-    pub fn open_windows(&self) -> usize {
-        self.world().windows.len()
+    /// How many buffers are registered.
+    pub fn registrations(&self) -> usize {
+        self.world().registered.len()
     }
 
-    /// Copies that missed a living peer's windows. On shared memory they would have gone through.
+    /// Copies that missed a living peer's registrations. On shared memory they would have gone
+    /// through.
     pub fn stray_copies(&self) -> usize {
         self.world().stray_copies
     }
@@ -202,13 +219,26 @@ impl Node {
         self.peers.iter().position(|&peer| peer == Some(who)).map(|index| Peer(index as u32))
     }
 
-    fn link(&mut self, who: Identity) -> Peer {
+    fn introduce(&mut self, who: Identity) -> Peer {
         self.handle(who).unwrap_or_else(|| {
             let index = self.peers.iter().position(Option::is_none).unwrap_or(self.peers.len());
             self.peers.resize(self.peers.len().max(index + 1), None);
             self.peers[index] = Some(who);
             Peer(index as u32)
         })
+    }
+
+    /// Reports the frames to `who` that have arrived or been processed. True if there were any.
+    fn report_done(&mut self, who: Identity, sink: &mut impl Sink) -> bool {
+        let before = self.news.len();
+        self.news.retain(|news| match *news {
+            (from, News::Done(token)) if from == who => {
+                sink.done(token);
+                false
+            }
+            _ => true,
+        });
+        self.news.len() != before
     }
 
     fn wake(&mut self) {
@@ -226,25 +256,25 @@ impl World {
     }
 
     fn is_prompt(&mut self) -> bool {
-        !self.dice.percent(self.conditions.delay)
+        !self.random.percent(self.conditions.delay)
     }
 
     /// Moves the bytes, or only some of them and returns false.
     fn transfer(&mut self, me: Identity, them: Identity, transfer: Transfer) -> bool {
-        let Transfer { access, local, window, offset } = transfer;
-        let open = self.windows.get(&window.key).filter(|open| {
-            (open.owner, open.to, open.access) == (them, me, access)
-                && open.buffer.address() as u64 == window.address
+        let Transfer { local: Pinned { bytes: local, is_source }, key, offset } = transfer;
+        let open = self.registered.get(&key.key).filter(|open| {
+            (open.owner, open.to, open.memory.is_source) == (them, me, !is_source)
+                && open.memory.bytes.address() as u64 == key.address
         });
-        let remote = open.map(|open| open.buffer.part(offset as usize, local.len()));
+        let remote = open.map(|open| open.memory.bytes.part(offset as usize, local.len()));
         let Some(remote) = remote.filter(|remote| remote.len() == local.len()) else {
             self.stray_copies += usize::from(self.nodes[&them].gone.is_none());
             return false;
         };
-        let refused = self.dice.percent(self.conditions.refusal);
-        let len = if refused { self.dice.up_to(local.len()) } else { local.len() };
-        let (from, to) = if access == Access::Read { (remote, local) } else { (local, remote) };
-        to.fill(from.part(0, len).bytes());
+        let refused = self.random.percent(self.conditions.refusal);
+        let len = if refused { self.random.up_to(local.len()) } else { local.len() };
+        let (from, to) = if is_source { (local, remote) } else { (remote, local) };
+        to.destination().fill(from.part(0, len).source().bytes());
         !refused
     }
 
@@ -253,19 +283,29 @@ impl World {
         for _ in 0..BATCH {
             let prompt = self.is_prompt();
             let node = self.node(me);
-            let channel = node.channels.entry(from).or_default();
-            let Some((frame, notify)) = channel.frames.pop_front_if(|_| prompt) else { break };
-            let introduced = std::mem::replace(&mut channel.introduced, true);
-            let peer = node.link(from);
-            if !introduced {
-                sink.met(peer, from);
+            if !prompt || node.channels.entry(from).or_default().frames.is_empty() {
+                break;
             }
-            sink.frame(peer, &frame);
+            // The frame may be the answer to one whose processing has not been reported yet.
+            any |= node.report_done(from, sink);
+            let peer = node.introduce(from);
+            let channel = node.channels.entry(from).or_default();
+            channel.introduced = channel.introduced || sink.met(peer, from).is_ok();
+            let (frame, notify) = &channel.frames[0];
+            let flow = if channel.introduced { sink.frame(peer, frame) } else { Flow::Decline };
+            let notify = *notify;
+            if flow == Flow::Decline {
+                break;
+            }
+            channel.frames.pop_front();
             if let Notify::Processed(token) = notify {
                 self.node(from).news.push_back((me, News::Done(token)));
             }
             self.node(from).wake();
             any = true;
+            if flow == Flow::Stop && self.is_prompt() {
+                break;
+            }
         }
         any
     }
@@ -299,14 +339,11 @@ impl World {
             return false;
         };
         let node = self.node(me);
-        for (from, news) in std::mem::take(&mut node.news) {
-            match news {
-                _ if from != them => node.news.push_back((from, news)),
-                News::Done(token) if cause == Fault::Closed => sink.done(token),
-                _ => {}
-            }
+        if cause == Fault::Closed {
+            node.report_done(them, sink);
         }
-        let peer = node.link(them);
+        node.news.retain(|(from, _)| *from != them);
+        let peer = node.introduce(them);
         node.peers[peer.index()] = None;
         node.channels.remove(&them);
         sink.lost(peer, cause);
@@ -329,18 +366,22 @@ impl Transport for Sim {
     fn connect(&mut self, address: &Address) -> Result<Peer, Fault> {
         let (mut world, them) = (self.network.world(), address.identity());
         world.nodes.get(&them).ok_or(Fault::Unreachable)?;
-        Ok(world.node(self.who).link(them))
+        Ok(world.node(self.who).introduce(them))
     }
 
     fn limits(&self, _peer: Peer) -> Limits {
-        let World { dice, conditions, .. } = &mut *self.network.world();
-        conditions.limits.unwrap_or_else(|| Limits {
-            chunk: dice.pick(&[61, 257, 300, 1021, 1021, MAX_FRAME - MAX_HEAD]),
-            long_chunk: dice.pick(&[700, 2500]),
-            long_from: dice.pick(&[0, 5000]),
-            eager: dice.pick(&[0, 333, 2049]),
-            prefix: dice.pick(&[0, 1, 511, 3001]),
-            prefer_copy: dice.percent(50),
+        let World { random, conditions, .. } = &mut *self.network.world();
+        let slow = if conditions.local { CopyUse::Fallback } else { CopyUse::Never };
+        let fixed = conditions.limits.map(|limits| match limits.copy {
+            CopyUse::Fallback => Limits { copy: slow, ..limits },
+            _ => limits,
+        });
+        fixed.unwrap_or_else(|| Limits {
+            chunk: random.pick(&[61, 257, 300, 1021, 1021, MAX_FRAME - MAX_HEAD]),
+            long_chunk: random.pick(&[700, 2500]),
+            eager: random.pick(&[0, 333, 2049]),
+            prefix: random.pick(&[0, 1, 511, 3001]),
+            copy: random.pick(&[CopyUse::Preferred, slow]),
         })
     }
 
@@ -356,7 +397,7 @@ impl Transport for Sim {
         let mut world = self.network.world();
         let (them, conditions) = (world.peer_of(self.who, to), world.conditions);
         let gone = world.nodes[&self.who].gone.or(world.nodes[&them].gone);
-        if gone.is_some() || world.dice.percent(conditions.again) {
+        if gone.is_some() || world.random.percent(conditions.again) {
             return Err(Again);
         }
         let receiver = world.node(them);
@@ -395,35 +436,36 @@ impl Transport for Sim {
         self.network.world().peer_of(self.who, peer);
     }
 
-    fn expose(&mut self, peer: Peer, buffer: Buffer, access: Access) -> Option<Window> {
+    fn register(&mut self, peer: Peer, memory: Memory) -> Option<RemoteKey> {
         let mut world = self.network.world();
         let (to, refusal) = (world.peer_of(self.who, peer), world.conditions.refusal);
-        (!world.dice.percent(refusal / 2)).then(|| {
-            let key = world.dice.word();
-            world.windows.insert(key, Exposed { owner: self.who, to, buffer, access });
-            Window { address: buffer.address() as u64, key }
+        (!world.random.percent(refusal / 2)).then(|| {
+            let (address, key) = (memory.range().start as u64, world.random.word());
+            world
+                .registered
+                .insert(key, Registration { owner: self.who, to, memory: memory.into() });
+            RemoteKey { address, key }
         })
     }
 
-    fn conceal(&mut self, _peer: Peer, window: Window) {
+    fn deregister(&mut self, _peer: Peer, key: RemoteKey) {
         let mut world = self.network.world();
-        let open = world.windows.remove(&window.key).is_some();
-        assert!(open || world.nodes[&self.who].gone.is_some(), "a window is concealed once");
+        let open = world.registered.remove(&key.key).is_some();
+        assert!(open || world.nodes[&self.who].gone.is_some(), "a key is deregistered once");
     }
 
     fn copy(
         &mut self,
         peer: Peer,
-        access: Access,
-        local: Buffer,
-        window: Window,
+        local: Memory,
+        key: RemoteKey,
         offset: u64,
         token: Token,
     ) -> Copied {
         let mut world = self.network.world();
-        let (them, transfer) =
-            (world.peer_of(self.who, peer), Transfer { access, local, window, offset });
-        if !world.conditions.local && world.dice.percent(80) {
+        let them = world.peer_of(self.who, peer);
+        let transfer = Transfer { local: local.into(), key, offset };
+        if !world.conditions.local && world.random.percent(80) {
             world.node(self.who).news.push_back((them, News::Copy(transfer, token)));
             return Copied::Pending;
         }
@@ -437,7 +479,7 @@ impl Transport for Sim {
         node.waker = Some(waker.clone());
         let frames = node.channels.values().any(|channel| !channel.frames.is_empty());
         // A frame that was refused for no reason is not announced when it could go.
-        if lost || frames || !node.news.is_empty() { Duration::ZERO } else { NAP }
+        if lost || frames || !node.news.is_empty() { Duration::ZERO } else { LONGEST_SLEEP }
     }
 
     fn close(&mut self, _deadline: Instant) {
@@ -447,7 +489,7 @@ impl Transport for Sim {
     fn counters(&self, _report: &mut dyn FnMut(&'static str, u64)) {}
 }
 
-const NAP: Duration = Duration::from_millis(10);
+const LONGEST_SLEEP: Duration = Duration::from_millis(10);
 
 impl Drop for Sim {
     fn drop(&mut self) {

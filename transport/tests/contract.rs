@@ -16,17 +16,17 @@ fn rough(local: bool) -> Network {
 
 mod as_shared_memory {
     use super::*;
-    contract_tests!(opener(rough(true)));
+    contract_tests!(open: opener(rough(true)));
 }
 
 mod as_a_network {
     use super::*;
-    contract_tests!(opener(rough(false)));
+    contract_tests!(open: opener(rough(false)));
 }
 
 mod mux_on_its_first_side {
     use super::*;
-    contract_tests!({
+    contract_tests!(open: {
         let (local, network) = (rough(true), rough(false));
         move |who| Mux::new(Some(local.open(who)), Ok(network.open(who)))
     });
@@ -34,7 +34,7 @@ mod mux_on_its_first_side {
 
 mod mux_on_its_second_side {
     use super::*;
-    contract_tests!({
+    contract_tests!(open: {
         let network = rough(false);
         move |who| Mux::new(Some(rough(true).open(who)), Ok(network.open(who)))
     });

@@ -8,7 +8,7 @@ use std::thread::{self, Thread};
 use std::time::Instant;
 
 use settings::Settings;
-use transport::{Address, Fault, Identity, Notify, Peer, Sink, Token, Transport};
+use transport::{Address, Again, Fault, Flow, Identity, Notify, Peer, Sink, Token, Transport};
 use verbs_backend::Verbs;
 use zerocopy::IntoBytes;
 
@@ -19,10 +19,13 @@ struct Echo {
 }
 
 impl Sink for Echo {
-    fn met(&mut self, _: Peer, _: Identity) {}
+    fn met(&mut self, _: Peer, _: Identity) -> Result<(), Again> {
+        Ok(())
+    }
 
-    fn frame(&mut self, from: Peer, frame: &[u8]) {
+    fn frame(&mut self, from: Peer, frame: &[u8]) -> Flow {
         self.frames.push_back((from, frame.into()));
+        Flow::Continue
     }
 
     fn done(&mut self, _: Token) {}

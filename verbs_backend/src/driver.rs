@@ -4,16 +4,17 @@
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use transport::{Fault, Identity, Peer, Sink, Token, crowd, heap};
+use platform::{heap, scheduler};
+use transport::{Again, Fault, Flow, Identity, Peer, Sink, Token};
 
 use crate::adapter::Adapter;
 use crate::protocol::{Protocol, Time};
 
 /// Polls between looks at the clock, when a poll takes nanoseconds and when it may yield the CPU.
 const POLLS_ALONE: u32 = 64;
-const POLLS_CROWDED: u32 = 4;
-/// How often the adapter is tended while it needs to be.
-const TENDING: Duration = Duration::from_millis(10);
+const POLLS_OVERSUBSCRIBED: u32 = 4;
+/// How often the adapter is checked while it needs to be.
+const CHECK_INTERVAL: Duration = Duration::from_millis(10);
 /// The most batches taken without letting go of the lock.
 const MOST_BATCHES: usize = 16;
 
@@ -30,8 +31,12 @@ pub struct Driver {
 enum Absent {}
 
 impl Sink for Absent {
-    fn met(&mut self, _: Peer, _: Identity) {}
-    fn frame(&mut self, _: Peer, _: &[u8]) {}
+    fn met(&mut self, _: Peer, _: Identity) -> Result<(), Again> {
+        match *self {}
+    }
+    fn frame(&mut self, _: Peer, _: &[u8]) -> Flow {
+        match *self {}
+    }
     fn done(&mut self, _: Token) {}
     fn refused(&mut self, _: Token) {}
     fn lost(&mut self, _: Peer, _: Fault) {}
@@ -56,28 +61,26 @@ impl Driver {
     pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
         let completed = self.adapter.poll(&mut self.protocol, Some(&mut *sink));
         if self.polls_left == 0 {
-            self.mind_the_time(!completed);
+            self.check_clock(!completed);
         }
         self.polls_left -= 1;
-        let news = self.protocol.has_news();
-        if news {
-            self.protocol.deliver(sink);
-        }
+        let news = self.protocol.has_news() && self.protocol.deliver(sink);
         self.protocol.flush(&mut self.adapter.queues);
         completed | news
     }
 
     #[inline(never)]
-    fn mind_the_time(&mut self, drained: bool) {
-        self.polls_left = if crowd::is_crowded() { POLLS_CROWDED } else { POLLS_ALONE };
-        if self.protocol.deadline().is_some() || self.adapter.needs_tending() {
+    fn check_clock(&mut self, drained: bool) {
+        self.polls_left =
+            if scheduler::is_oversubscribed() { POLLS_OVERSUBSCRIBED } else { POLLS_ALONE };
+        if self.protocol.deadline().is_some() || self.adapter.needs_checking() {
             self.run_timers(Instant::now(), drained);
         }
     }
 
     fn run_timers(&mut self, now: Instant, drained: bool) {
         if drained {
-            self.adapter.tend(now, &mut self.protocol);
+            self.adapter.check(now, &mut self.protocol);
         }
         self.protocol.advance(self.time(now), &mut self.adapter.queues);
     }
@@ -86,7 +89,7 @@ impl Driver {
     pub fn work(&mut self) -> bool {
         self.protocol.set_time(self.time(Instant::now()));
         let drained = (0..MOST_BATCHES).any(|_| {
-            self.protocol.set_short_of_memory(self.protocol.peers() != 0 && !heap::replenish());
+            self.protocol.set_short_of_memory(self.protocol.peers() != 0 && !heap::has_room());
             let completed = self.adapter.poll(&mut self.protocol, None::<&mut Absent>);
             self.protocol.flush(&mut self.adapter.queues);
             !completed
@@ -107,6 +110,9 @@ impl Driver {
         let now = self.time(Instant::now());
         let timers =
             self.protocol.deadline().map(|at| Duration::from_micros(at.saturating_sub(now)));
-        timers.into_iter().chain((!armed || self.adapter.needs_tending()).then_some(TENDING)).min()
+        timers
+            .into_iter()
+            .chain((!armed || self.adapter.needs_checking()).then_some(CHECK_INTERVAL))
+            .min()
     }
 }

@@ -16,28 +16,28 @@ use std::task::Waker;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use platform::fork::Owner;
 use settings::Settings;
-use transport::fork::Owner;
 use transport::{
-    Access, Address, Again, Buffer, Copied, Fault, Identity, Limits, Notify, Path, Peer, Sent,
-    Sink, Token, Transport, Window,
+    Address, Again, Copied, Fault, Identity, Limits, Memory, Notify, Path, Peer, RemoteKey, Sent,
+    Sink, Token, Transport,
 };
 use verbs_device::{LocalPort, NoPort, Port, choose, survey};
 use zerocopy::{Immutable, IntoBytes};
 
 use adapter::Adapter;
 use driver::Driver;
-use helper::Shared;
+use helper::Helper;
 use packet::Location;
 use protocol::{Config, Protocol};
 
 /// The end of a close is kept for its last packets to leave the adapter.
-const LAST_WORDS: Duration = Duration::from_millis(5);
+const DRAIN_TIME: Duration = Duration::from_millis(5);
 
 /// One context's way to other hosts.
 pub struct Verbs {
-    shared: ManuallyDrop<Arc<Shared>>,
-    helper: Option<JoinHandle<()>>,
+    helper: ManuallyDrop<Arc<Helper>>,
+    thread: Option<JoinHandle<()>>,
     location: Location,
     owner: Owner,
 }
@@ -83,23 +83,23 @@ impl Verbs {
         let (receive_buffers, peer_timeout) = (adapter.receive_buffers(), settings.peer_timeout);
         let config = Config { who, location, ud_data, rc_slots, receive_buffers, peer_timeout };
         let exhausted = |error| (Fault::Exhausted, format!("{error}: see `ulimit -n` and `-u`"));
-        let shared = Shared::new(Driver::new(Protocol::new(config), adapter)).map_err(exhausted)?;
-        let shared = Arc::new(shared);
-        let theirs = Arc::clone(&shared);
-        let helper = transport::thread::spawn("rsmlx-verbs", move || theirs.help());
-        let helper = Some(helper.map_err(exhausted)?);
+        let helper = Helper::new(Driver::new(Protocol::new(config), adapter)).map_err(exhausted)?;
+        let helper = Arc::new(helper);
+        let theirs = Arc::clone(&helper);
+        let thread = platform::thread::spawn("rsmlx-verbs", move || theirs.help());
+        let thread = Some(thread.map_err(exhausted)?);
         Ok(Self {
-            shared: ManuallyDrop::new(shared),
-            helper,
+            helper: ManuallyDrop::new(helper),
+            thread,
             location,
             owner: Owner::this_process(),
         })
     }
 
     fn stop_helper(&mut self) {
-        if let Some(helper) = self.helper.take() {
-            self.shared.stop();
-            if helper.join().is_err() {
+        if let Some(thread) = self.thread.take() {
+            self.helper.stop();
+            if thread.join().is_err() {
                 log::error!("the thread that answers other hosts ended in a panic");
             }
         }
@@ -107,12 +107,12 @@ impl Verbs {
 
     /// Out of line, to keep the path of a job that never leaves its host short.
     #[inline(never)]
-    fn poll_engaged(&mut self, sink: &mut impl Sink) -> bool {
-        self.shared.polled.store(true, Relaxed);
-        let mut driver = self.shared.driver.lock();
+    fn poll_adapter(&mut self, sink: &mut impl Sink) -> bool {
+        self.helper.polled.store(true, Relaxed);
+        let mut driver = self.helper.driver.lock();
         let found = driver.poll(sink);
         if driver.sleeper.is_some() && (found || driver.protocol.has_news()) {
-            self.shared.wake_sleeper(&mut driver);
+            self.helper.wake_sleeper(&mut driver);
         }
         found
     }
@@ -125,17 +125,17 @@ impl Transport for Verbs {
 
     fn connect(&mut self, address: &Address) -> Result<Peer, Fault> {
         let location = Location::parse(&address.network)?;
-        let Driver { protocol, adapter, .. } = &mut *self.shared.driver.lock();
+        let Driver { protocol, adapter, .. } = &mut *self.helper.driver.lock();
         let peer = protocol.connect(address.identity(), &location, &mut adapter.queues)?;
-        if !self.shared.engaged.swap(true, Relaxed) {
-            self.shared.ring();
+        if !self.helper.has_peers.swap(true, Relaxed) {
+            self.helper.ring();
         }
         Ok(peer)
     }
 
     #[inline]
     fn limits(&self, peer: Peer) -> Limits {
-        self.shared.driver.lock().protocol.limits(peer)
+        self.helper.driver.lock().protocol.limits(peer)
     }
 
     #[inline(never)]
@@ -146,96 +146,90 @@ impl Transport for Verbs {
         body: &[u8],
         notify: Notify,
     ) -> Result<Sent, Again> {
-        let Driver { protocol, adapter, .. } = &mut *self.shared.driver.lock();
-        let path = protocol.send(to, head.as_bytes(), body, notify, &mut adapter.queues)?;
+        let Driver { protocol, adapter, .. } = &mut *self.helper.driver.lock();
+        let (head, wire) = (head.as_bytes(), &mut adapter.queues);
+        if notify == Notify::No && protocol.send_tiny(to, head, body, wire).is_some() {
+            return Ok(Sent { path: Path::Ud, pending: false });
+        }
+        let path = protocol.send(to, head, body, notify, wire)?;
         Ok(Sent { path, pending: notify != Notify::No })
     }
 
     #[inline(always)]
-    fn send_at_once<const N: usize>(
-        &mut self,
-        to: Peer,
-        head: &[u8; N],
-        body: &[u8],
-    ) -> Option<Path> {
-        let Driver { protocol, adapter, .. } = &mut *self.shared.driver.try_seize()?;
-        protocol.send_at_once(to, head, body, &mut adapter.queues).map(|()| Path::Ud)
-    }
-
-    #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        self.shared.engaged.load(Relaxed) && self.poll_engaged(sink)
+        self.helper.has_peers.load(Relaxed) && self.poll_adapter(sink)
     }
 
     fn tick(&mut self, now: Instant) {
-        if self.shared.engaged.load(Relaxed) {
-            let mut driver = self.shared.driver.lock();
+        if self.helper.has_peers.load(Relaxed) {
+            let mut driver = self.helper.driver.lock();
             driver.tick(now);
             driver.adapter.queues.rc.rdma.registrar.sweep();
-            self.shared.engaged.store(driver.protocol.peers() != 0, Relaxed);
+            self.helper.has_peers.store(driver.protocol.peers() != 0, Relaxed);
         }
     }
 
     fn watch(&mut self, peer: Peer) {
-        self.shared.driver.lock().protocol.watch(peer);
+        self.helper.driver.lock().protocol.watch(peer);
     }
 
-    fn expose(&mut self, peer: Peer, buffer: Buffer, access: Access) -> Option<Window> {
-        let Driver { protocol, adapter, .. } = &mut *self.shared.driver.lock();
-        let link = protocol.link_for_bulk(peer).filter(|_| !buffer.is_empty())?;
-        adapter.queues.rc.expose(link, buffer, access)
+    fn register(&mut self, peer: Peer, memory: Memory) -> Option<RemoteKey> {
+        let Driver { protocol, adapter, .. } = &mut *self.helper.driver.lock();
+        let conn = protocol.conn_for_bulk(peer).filter(|_| !memory.range().is_empty())?;
+        adapter.queues.rc.register(conn, memory)
     }
 
-    fn conceal(&mut self, _: Peer, window: Window) {
-        self.shared.driver.lock().adapter.queues.rc.conceal(window);
+    fn deregister(&mut self, _: Peer, key: RemoteKey) {
+        self.helper.driver.lock().adapter.queues.rc.deregister(key);
     }
 
     fn copy(
         &mut self,
         peer: Peer,
-        access: Access,
-        local: Buffer,
-        window: Window,
+        local: Memory,
+        key: RemoteKey,
         offset: u64,
         token: Token,
     ) -> Copied {
-        if local.is_empty() {
+        if local.range().is_empty() {
             return Copied::Done;
         }
-        let mut driver = self.shared.driver.lock();
+        let mut driver = self.helper.driver.lock();
         let Driver { protocol, adapter, .. } = &mut *driver;
-        let Some(link) = protocol.link_for_bulk(peer) else { return Copied::Refused };
-        let at = Window { address: window.address.wrapping_add(offset), ..window };
-        adapter.queues.rc.copy(link, access, local, at, token);
-        adapter.queues.rc.pump(link, protocol);
+        let Some(conn) = protocol.conn_for_bulk(peer).filter(|_| protocol.begin_copy()) else {
+            return Copied::Refused;
+        };
+        let at = RemoteKey { address: key.address.wrapping_add(offset), ..key };
+        adapter.queues.rc.copy(conn, local, at, token);
+        adapter.queues.rc.progress_copies(conn, protocol);
         if protocol.has_news() {
-            self.shared.wake_sleeper(&mut driver);
+            self.helper.wake_sleeper(&mut driver);
         }
         Copied::Pending
     }
 
     fn arm(&mut self, waker: &Waker) -> Duration {
-        let mut driver = self.shared.driver.lock();
-        let engaged = self.shared.engaged.load(Relaxed);
-        if engaged && (!driver.work() || driver.protocol.has_news()) {
+        let mut driver = self.helper.driver.lock();
+        let has_peers = self.helper.has_peers.load(Relaxed);
+        if has_peers && (!driver.work() || driver.protocol.has_news()) {
             return Duration::ZERO;
         }
         driver.sleeper = Some(waker.clone());
-        self.shared.awaited.store(true, Relaxed);
+        self.helper.awaited.store(true, Relaxed);
         drop(driver);
-        // The thread may be napping, or sleeping past timers that have started since.
-        if engaged {
-            self.shared.ring();
+        // The thread may be between checks, or sleeping past timers that have started since.
+        if has_peers {
+            self.helper.ring();
         }
         Duration::MAX
     }
 
     fn close(&mut self, deadline: Instant) {
-        if !self.owner.is_this_process() || self.helper.is_none() {
+        if !self.owner.is_this_process() || self.thread.is_none() {
             return;
         }
         self.stop_helper();
-        let driver = &mut *self.shared.driver.lock();
+        let driver = &mut *self.helper.driver.lock();
         let serve_until = |driver: &mut Driver, end: Instant, done: fn(&Driver) -> bool| loop {
             let limit = driver.work_before_sleep();
             let left = end.saturating_duration_since(Instant::now());
@@ -244,11 +238,11 @@ impl Transport for Verbs {
             }
             helper::sleep([driver.adapter.cq().fd()], Some(limit.map_or(left, |l| l.min(left))));
         };
-        // Peers that have said goodbye already need none from us.
+        // Peers that have sent Bye already need none from us.
         driver.work();
         driver.adapter.signal_every_send();
         driver.protocol.close();
-        let end = deadline.checked_sub(LAST_WORDS).unwrap_or(deadline);
+        let end = deadline.checked_sub(DRAIN_TIME).unwrap_or(deadline);
         serve_until(driver, end, |driver| driver.protocol.is_closed());
         driver.protocol.abort(&mut driver.adapter.queues);
         serve_until(driver, deadline, |driver| driver.adapter.is_quiet());
@@ -258,7 +252,7 @@ impl Transport for Verbs {
         if !self.owner.is_this_process() {
             return;
         }
-        let driver = self.shared.driver.lock();
+        let driver = self.helper.driver.lock();
         let (counted, rdma) = (driver.protocol.counters(), &driver.adapter.queues.rc.rdma);
         let all = [
             ("ud_packets", counted.ud_packets),
@@ -283,10 +277,10 @@ impl Drop for Verbs {
     fn drop(&mut self) {
         if !self.owner.is_this_process() {
             // The thread did not come along, and may have been changing the state.
-            return std::mem::forget(self.helper.take());
+            return std::mem::forget(self.thread.take());
         }
         self.stop_helper();
         // SAFETY: it is not used again.
-        unsafe { ManuallyDrop::drop(&mut self.shared) };
+        unsafe { ManuallyDrop::drop(&mut self.helper) };
     }
 }

@@ -1,4 +1,4 @@
-//! What travels on a queue pair: a [`Header`], perhaps a [`Card`], and a body.
+//! What travels on a queue pair: a [`Header`], perhaps a [`SessionHeader`], and a body.
 //!
 //! Decoding is pure and takes any bytes. `docs/verbs-protocol.md` describes every field.
 
@@ -7,10 +7,10 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 /// Covers this file's layouts and the rules of the protocol.
-pub const VERSION: u8 = 1;
+pub const VERSION: u8 = 2;
 
 /// The most that precedes a body.
-pub const OVERHEAD: usize = size_of::<Header>() + size_of::<Card>();
+pub const OVERHEAD: usize = size_of::<Header>() + size_of::<SessionHeader>();
 
 /// Where every stream starts: just short of the wrap, so that no run can avoid crossing it.
 pub const FIRST_SEQUENCE: u32 = u32::MAX - 40;
@@ -27,8 +27,8 @@ pub mod kind {
 
 /// Bits of [`Header::flags`].
 pub mod flag {
-    /// A [`Card`](super::Card) follows the header.
-    pub const CARD: u8 = 1;
+    /// A [`SessionHeader`](super::SessionHeader) follows the header.
+    pub const SESSION: u8 = 1;
     /// The body ends a frame.
     pub const LAST: u8 = 2;
     /// The sender is waiting for the acknowledgement.
@@ -57,7 +57,7 @@ layouts! {
         pub kind: u8,
         pub flags: u8,
         /// How many segments the receiver of this packet may send from `ack` on.
-        pub window: u8,
+        pub credit: u8,
         /// Counts the RC connections of this session that have ended.
         pub epoch: U16,
         /// How many segments before `ack` the application has yet to see; all ones if too many.
@@ -83,7 +83,7 @@ layouts! {
     }
 
     /// Who sent a packet, and how to answer.
-    pub struct Card {
+    pub struct SessionHeader {
         pub endpoint: U64,
         pub context: U16,
         pub session: Session,
@@ -101,13 +101,13 @@ layouts! {
     }
 
     /// One end of an RC connection.
-    pub struct LinkEnd {
+    pub struct ConnEnd {
         pub queue_pair: U32,
         pub first_packet: U32,
     }
 }
 
-const _: () = assert!(size_of::<Header>() == 32 && size_of::<Card>() == 48);
+const _: () = assert!(size_of::<Header>() == 32 && size_of::<SessionHeader>() == 48);
 
 impl Location {
     /// Checks the verbs part of an address.
@@ -121,7 +121,7 @@ impl Location {
     }
 }
 
-impl Card {
+impl SessionHeader {
     pub fn identity(&self) -> Identity {
         Identity { endpoint: self.endpoint.get(), context: self.context.get() }
     }
@@ -145,7 +145,7 @@ pub enum Refusal {
     /// The refuser gave the session up.
     Forgotten = 1,
     /// The queue pair now belongs to another endpoint.
-    Stranger = 2,
+    WrongEndpoint = 2,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -157,7 +157,7 @@ pub enum Body<'a> {
         answers: Option<&'a Probe>,
     },
     Probe(&'a Probe),
-    Offer(Stage, &'a LinkEnd),
+    Offer(Stage, &'a ConnEnd),
     Bye,
     Reset(Refusal),
 }
@@ -165,7 +165,7 @@ pub enum Body<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Packet<'a> {
     pub header: &'a Header,
-    pub card: Option<&'a Card>,
+    pub session_header: Option<&'a SessionHeader>,
     pub body: Body<'a>,
 }
 
@@ -176,19 +176,20 @@ impl<'a> Packet<'a> {
         if header.version != VERSION {
             return Err(Fault::Version);
         }
-        let mut card = None;
-        if header.flags & flag::CARD != 0 {
-            let (found, after) = Card::ref_from_prefix(rest).map_err(|_| Fault::Protocol)?;
+        let mut session_header = None;
+        if header.flags & flag::SESSION != 0 {
+            let (found, after) =
+                SessionHeader::ref_from_prefix(rest).map_err(|_| Fault::Protocol)?;
             if found.endpoint == 0 || found.session.generation == 0 {
                 return Err(Fault::Protocol);
             }
-            (card, rest) = (Some(found), after);
+            (session_header, rest) = (Some(found), after);
         }
         let body = match header.kind {
             kind::DATA if (1..=MAX_FRAME).contains(&rest.len()) => Body::Data(rest),
             kind => Body::control(kind, rest).ok_or(Fault::Protocol)?,
         };
-        Ok(Self { header, card, body })
+        Ok(Self { header, session_header, body })
     }
 }
 
@@ -207,11 +208,12 @@ impl<'a> Body<'a> {
             (kind::PROBE, _) => Self::Probe(Probe::ref_from_bytes(bytes).ok()?),
             (kind::OFFER, [stage, end @ ..]) => Self::Offer(
                 *[Stage::Offered, Stage::Connected, Stage::Up].get(usize::from(*stage))?,
-                LinkEnd::ref_from_bytes(end).ok()?,
+                ConnEnd::ref_from_bytes(end).ok()?,
             ),
             (kind::BYE, []) => Self::Bye,
             (kind::RESET, [why]) => Self::Reset(
-                *[Refusal::Closed, Refusal::Forgotten, Refusal::Stranger].get(usize::from(*why))?,
+                *[Refusal::Closed, Refusal::Forgotten, Refusal::WrongEndpoint]
+                    .get(usize::from(*why))?,
             ),
             _ => return None,
         })
@@ -255,16 +257,16 @@ mod tests {
         #[test]
         fn whatever_decodes_encodes_to_the_same_bytes(
             kind in 0..7u8,
-            with_card: bool,
+            with_session_header: bool,
             start in vec(any::<u8>(), OVERHEAD),
             body in vec(0..4u8, 0..24),
         ) {
-            let mut bytes = start[..if with_card { OVERHEAD } else { size_of::<Header>() }].to_vec();
-            bytes[..3].copy_from_slice(&[VERSION, kind, with_card.into()]);
+            let mut bytes = start[..if with_session_header { OVERHEAD } else { size_of::<Header>() }].to_vec();
+            bytes[..3].copy_from_slice(&[VERSION, kind, with_session_header.into()]);
             bytes.extend(&body);
             match Packet::parse(&bytes) {
                 Ok(packet) => {
-                    prop_assert_eq!(packet.card.is_some(), with_card);
+                    prop_assert_eq!(packet.session_header.is_some(), with_session_header);
                     let mut space = [0; Body::CONTROL];
                     prop_assert_eq!(packet.body.encode(&mut space), (kind, &body[..]));
                 }

@@ -8,9 +8,10 @@ use std::process::{Command, Stdio};
 use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
+use platform::Destination;
 use settings::Settings;
 use shm_backend::Shm;
-use transport::{Access, Address, Buffer, Copied, Identity, Transport, Window};
+use transport::{Address, Copied, Identity, Memory, RemoteKey, Transport};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::report::{Report, Status};
@@ -85,9 +86,9 @@ pub fn lend() -> Result<()> {
     let (mut shm, mut address) = (Shm::open(who, true)?, Address::new(who));
     shm.describe(&mut address);
     let itself = shm.connect(&address)?;
-    let window = shm.expose(itself, Buffer::leak(LENT.into()), Access::Read);
-    let window = window.context("the transport lends no memory")?;
-    println!("{}", hex::encode([address.as_bytes(), window.as_bytes()].concat()));
+    let key = shm.register(itself, Memory::Source(LENT.into()));
+    let key = key.context("the transport lends no memory")?;
+    println!("{}", hex::encode([address.as_bytes(), key.as_bytes()].concat()));
     io::stdin().read_to_end(&mut Vec::new())?;
     Ok(())
 }
@@ -95,15 +96,17 @@ pub fn lend() -> Result<()> {
 /// Fails if it cannot attach the lender's segment. Prints [`READ`], or why CMA failed.
 pub fn borrow(offer: &str) -> Result<()> {
     let offer = hex::decode(offer)?;
-    let Ok((address, window)) = Window::read_from_suffix(&offer) else {
+    let Ok((address, key)) = RemoteKey::read_from_suffix(&offer) else {
         bail!("a second process could not make a segment");
     };
     let mut shm = Shm::open(Identity::fresh(), true)?;
     let lender = shm.connect(&Address::parse(address)?);
     let lender = lender.context("cannot attach another process's segment; allow shmat")?;
-    let copy = Buffer::leak(vec![0; LENT.len()]);
-    match provider_log::during(|| shm.copy(lender, Access::Read, copy, window, 0, 0)) {
-        (Copied::Done, _) if copy.bytes() == LENT => println!("{READ}"),
+    let mut copy = [0; LENT.len()];
+    // SAFETY: a copy on one host is never left pending.
+    let into = Memory::Destination(unsafe { Destination::new(copy.as_mut_ptr(), copy.len()) });
+    match provider_log::during(|| shm.copy(lender, into, key, 0, 0)) {
+        (Copied::Done, _) if copy == LENT => println!("{READ}"),
         (_, why) => println!("{}", why.as_deref().unwrap_or("the wrong bytes were read")),
     }
     Ok(())

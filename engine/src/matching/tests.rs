@@ -12,10 +12,9 @@ enum Step {
     Lose(u64),
 }
 
-impl Cancellable for usize {
-    fn context(&self) -> usize {
-        *self
-    }
+fn push<T>(queue: &mut Queue<T>, entry: T) {
+    queue.reserve().unwrap();
+    queue.push(entry);
 }
 
 fn pattern() -> impl Strategy<Value = Pattern> {
@@ -55,36 +54,36 @@ proptest! {
             match step {
                 Step::Arrive(label) => {
                     let at = plain_posted.iter().position(|(pattern, _)| fits(pattern, &label));
-                    let found = posted.find(label).map(|key| posted.remove(key));
+                    let found = posted.find(label).map(|key| posted.queue.remove(key).1);
                     prop_assert_eq!(found, at.map(|at| plain_posted.remove(at).1));
                     if found.is_none() {
-                        unexpected.push(label, n);
+                        push(&mut unexpected.queue, (label, n));
                         plain_unexpected.push((label, n));
                     }
                 }
                 Step::Post(pattern) => {
                     let at = plain_unexpected.iter().position(|(label, _)| fits(&pattern, label));
-                    let found = unexpected.find(&pattern).map(|key| unexpected.remove(key));
+                    let found = unexpected.find(&pattern).map(|key| unexpected.queue.remove(key));
                     prop_assert_eq!(found, at.map(|at| plain_unexpected.remove(at)));
                     if found.is_none() {
-                        posted.push(pattern, n);
+                        push(&mut posted.queue, (pattern, n));
                         plain_posted.push((pattern, n));
                     }
                 }
                 Step::Peek(pattern) => {
                     let expected = plain_unexpected.iter().find(|(label, _)| fits(&pattern, label));
-                    let found = unexpected.find(&pattern).map(|key| unexpected.get(key));
+                    let found = unexpected.find(&pattern).map(|key| &*unexpected.queue.get_mut(key));
                     prop_assert_eq!(found, expected);
                 }
                 Step::Cancel(at) if at < plain_posted.len() => {
                     let expected = plain_posted.remove(at);
-                    prop_assert_eq!(posted.withdraw(By::Context, expected.1 as u64), Some(expected));
+                    prop_assert_eq!(posted.cancel(|n| *n, expected.1), Some(expected));
                 }
-                Step::Cancel(_) => prop_assert_eq!(posted.withdraw(By::Context, n as u64), None),
+                Step::Cancel(_) => prop_assert_eq!(posted.cancel(|n| *n, n), None),
                 Step::Lose(source) => {
                     let at = plain_posted.iter().position(|(pattern, _)| pattern.source == source);
                     let expected = at.map(|at| plain_posted.remove(at));
-                    prop_assert_eq!(posted.withdraw(By::Source, source), expected);
+                    prop_assert_eq!(posted.withdraw_from(source), expected);
                 }
             }
         }
@@ -96,25 +95,29 @@ fn equal_receives_keep_their_order_while_the_index_grows_and_is_built_again() {
     let mut posted = Posted::default();
     for _round in 0..3 {
         for number in 0..3000 {
-            posted.push(Pattern { source: 1, tag: number % 100, ignore: 0 }, number as usize);
+            push(
+                &mut posted.queue,
+                (Pattern { source: 1, tag: number % 100, ignore: 0 }, number as usize),
+            );
             assert_eq!(posted.find(Label { source: 2, tag: 0 }), None);
         }
         for (tag, turn) in (0..100).rev().flat_map(|tag| (0..30).map(move |turn| (tag, turn))) {
             let key = posted.find(Label { source: 1, tag }).unwrap();
-            assert_eq!(posted.remove(key) as u64, 100 * turn + tag);
+            assert_eq!(posted.queue.remove(key).1 as u64, 100 * turn + tag);
         }
-        assert!(posted.is_empty());
+        assert!(posted.queue.is_empty());
     }
 }
 
 #[test]
 fn wildcard_posted_first_wins_in_a_deep_queue() {
     let (mut posted, [other, wildcard, exact]) = (Posted::default(), [0usize, 1, 2]);
-    (0..100).for_each(|tag| posted.push(Pattern { source: 1, tag, ignore: 0 }, other));
-    posted.push(Pattern { source: 0, tag: 0, ignore: u64::MAX }, wildcard);
-    posted.push(Pattern { source: 2, tag: 500, ignore: 0 }, exact);
+    (0..100)
+        .for_each(|tag| push(&mut posted.queue, (Pattern { source: 1, tag, ignore: 0 }, other)));
+    push(&mut posted.queue, (Pattern { source: 0, tag: 0, ignore: u64::MAX }, wildcard));
+    push(&mut posted.queue, (Pattern { source: 2, tag: 500, ignore: 0 }, exact));
     for expected in [wildcard, exact] {
         let key = posted.find(Label { source: 2, tag: 500 }).unwrap();
-        assert_eq!(posted.remove(key), expected);
+        assert_eq!(posted.queue.remove(key).1, expected);
     }
 }

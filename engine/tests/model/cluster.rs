@@ -1,16 +1,16 @@
 //! A few contexts on one thread, and buffers that notice stray writes.
 
-use std::sync::Arc;
+use std::mem::MaybeUninit;
 use std::time::Instant;
 
-use engine::{
-    ANY_SOURCE, Binding, Completion, CompletionQueue, Config, Context, Error, Flags, Name, Nothing,
-    Regions,
-};
+use engine::{ANY_SOURCE, Config, CqRead, Error, Flags, Name};
+use platform::{Shared, Source};
 use shm_backend::Shm;
 use transport::contract::until;
-use transport::sim::{Conditions, Dice, Network, Sim};
-use transport::{Buffer, Fault, Identity, Lock, Mux, Threading};
+use transport::sim::{Conditions, Network, Random, Sim};
+use transport::{Fault, Identity, Mux};
+
+use crate::support::{self, End, leak};
 
 pub const SEND: Flags = Flags::SEND.union(Flags::TAGGED);
 pub const RECEIVE: Flags = Flags::RECEIVE.union(Flags::TAGGED);
@@ -18,64 +18,30 @@ pub const RECEIVE: Flags = Flags::RECEIVE.union(Flags::TAGGED);
 pub const CONFIG: Config =
     Config { report_source: true, ordered: false, backlog: 64, unexpected_limit: 1 << 30 };
 
-/// How an operation ended.
-#[derive(Clone, Copy, Debug)]
-pub struct End {
-    pub entry: Completion,
-    pub result: Result<(), Error>,
-    pub overflow: usize,
-}
-
-pub struct Node {
-    pub context: Context<Mux<Shm, Sim>>,
-    pub regions: Arc<Regions>,
-    pub queue: Arc<CompletionQueue>,
-    /// Oldest first, until a test takes them.
-    pub ends: Vec<End>,
-}
+pub type Node = support::Node<Mux<Shm, Sim>>;
 
 impl Node {
-    pub fn new(who: Identity, transport: Mux<Shm, Sim>, config: Config) -> Self {
-        let regions = Arc::new(Regions::new(Threading::SHARED));
-        let receives = Arc::new(Lock::new(Threading::SHARED, Default::default()));
-        let mut context = Context::new(who, transport, config, regions.clone(), receives);
-        let queue = Arc::new(CompletionQueue::new(Threading::SHARED));
-        context.reporter().transmit = Binding { queue: Some(queue.clone()), selective: false };
-        context.reporter().receive = Binding { queue: Some(queue.clone()), selective: false };
-        Self { context, regions, queue, ends: Vec::new() }
-    }
-
-    pub fn poll(&mut self) {
-        self.context.progress();
+    /// [`poll`](Self::poll) as a read of up to `count` entries does it. Returns how many went
+    /// straight to the reader's array.
+    pub fn read(&mut self, count: usize) -> usize {
+        let mut slots = vec![MaybeUninit::uninit(); count];
+        let mut read = CqRead::new(&self.queue, &mut slots);
+        self.context.progress_into(&mut read);
+        let filled = read.filled();
+        // SAFETY: that many have been written.
+        let entries = slots[..filled].iter().map(|slot| unsafe { slot.assume_init() });
+        self.ends.extend(entries.map(|entry| End {
+            entry,
+            source: None,
+            result: Ok(()),
+            overflow: 0,
+        }));
         self.collect();
+        filled
     }
 
-    /// [`poll`](Self::poll) as a read of the queue does it.
-    pub fn read(&mut self) {
-        self.context.progress_into(&mut engine::Outlet::new(&self.queue, &mut []));
-        self.collect();
-    }
-
-    pub fn collect(&mut self) {
-        let success = |&entry: &Completion| End { entry, result: Ok(()), overflow: 0 };
-        while self.queue.read(64, |_, entry| self.ends.push(success(entry))) != Err(Nothing::Empty)
-        {
-            self.ends.extend(self.queue.read_failure().map(|failure| End {
-                entry: failure.completion,
-                result: Err(failure.error),
-                overflow: failure.overflow,
-            }));
-        }
-    }
-
-    pub fn receive(&mut self, into: &Lent, tag: u64, context: usize) {
-        self.context.receive(ANY_SOURCE, &into.parts, tag, 0, RECEIVE, context).unwrap();
-    }
-
-    pub fn counter(&self, name: &str) -> u64 {
-        let mut found = None;
-        self.context.counters(&mut |key, value| found = found.or((key == name).then_some(value)));
-        found.unwrap()
+    pub fn receive(&mut self, into: &TestBuffer, tag: u64, context: usize) {
+        self.post(ANY_SOURCE, &into.parts, tag, 0, RECEIVE, context).unwrap();
     }
 }
 
@@ -84,7 +50,7 @@ pub struct Cluster {
     pub nodes: Vec<Node>,
     /// `None` on shared memory.
     pub network: Option<Network>,
-    pub dice: Dice,
+    pub random: Random,
     /// The node that has gone.
     pub victim: Option<usize>,
     /// Long enough for every protocol.
@@ -108,7 +74,7 @@ impl Cluster {
             node.context.av().insert(Name::Native(other.context.address())).unwrap();
         }
         let longest = if network.is_some() { 8000 } else { 300_000 };
-        Self { nodes, network, dice: Dice(!seed), victim: None, longest }
+        Self { nodes, network, random: Random::new(!seed), victim: None, longest }
     }
 
     pub fn calm(config: Config) -> Self {
@@ -117,12 +83,12 @@ impl Cluster {
 
     /// A length that favours the places where protocols change.
     pub fn length(&mut self) -> usize {
-        let edge = self.dice.pick(&[1, 22, 32, 256, 1021, 2049, 4096, 16 << 10, 64 << 10]);
-        match self.dice.percent(50) && edge < self.longest {
-            true => edge - 1 + self.dice.up_to(2),
+        let edge = self.random.pick(&[1, 22, 32, 256, 1021, 2049, 4096, 16 << 10, 64 << 10]);
+        match self.random.percent(50) && edge < self.longest {
+            true => edge - 1 + self.random.up_to(2),
             false => {
-                let most = self.dice.pick(&[64, self.longest / 8, self.longest]);
-                self.dice.up_to(most)
+                let most = self.random.pick(&[64, self.longest / 8, self.longest]);
+                self.random.up_to(most)
             }
         }
     }
@@ -134,7 +100,7 @@ impl Cluster {
 
     pub fn anybody(&mut self) -> usize {
         let living: Vec<_> = self.living().collect();
-        self.dice.pick(&living)
+        self.random.pick(&living)
     }
 
     pub fn poll(&mut self) {
@@ -157,10 +123,16 @@ impl Cluster {
     }
 
     /// Sends a tagged message, polling while the queue is full.
-    pub fn send(&mut self, from: usize, to: usize, what: &Lent, tag: u64, options: Flags) {
+    pub fn send(&mut self, from: usize, to: usize, what: &TestBuffer, tag: u64, options: Flags) {
         until("room for a message", || {
-            let context = &mut self.nodes[from].context;
-            match context.send(to as u64, &what.parts, tag, 0, SEND | options, tag as usize) {
+            match self.nodes[from].send(
+                to as u64,
+                &what.parts,
+                tag,
+                0,
+                SEND | options,
+                tag as usize,
+            ) {
                 Err(Error::Again) => self.poll(),
                 result => return result.map(|()| true).unwrap(),
             }
@@ -172,7 +144,7 @@ impl Cluster {
     pub fn lose(&mut self, victim: usize) {
         let context = &mut self.nodes[victim].context;
         match &self.network {
-            Some(network) if self.dice.percent(70) => network.kill(context.address().identity()),
+            Some(network) if self.random.percent(70) => network.kill(context.address().identity()),
             _ => context.close(Instant::now()),
         }
         self.victim = Some(victim);
@@ -186,7 +158,7 @@ impl Cluster {
             assert_eq!(node.counter("frames_malformed"), 0);
         }
         if let Some(network) = &self.network {
-            assert_eq!(network.open_windows(), 0);
+            assert_eq!(network.registrations(), 0);
             assert!(network.stray_copies() == 0 || self.victim.is_some());
         }
     }
@@ -209,20 +181,20 @@ const GUARD: [u8; 8] = *b"<guard!>";
 
 /// Scattered buffers with a guard on both sides of each.
 #[derive(Clone)]
-pub struct Lent {
-    pub parts: Vec<Buffer>,
-    guards: Vec<Buffer>,
+pub struct TestBuffer {
+    pub parts: Vec<Shared>,
+    guards: Vec<Shared>,
 }
 
-impl Lent {
+impl TestBuffer {
     pub fn whole(bytes: &[u8]) -> Self {
         Self::cut(bytes, &[bytes.len()])
     }
 
     /// In up to four parts, some of them empty.
-    pub fn scattered(bytes: &[u8], dice: &mut Dice) -> Self {
-        let cuts = dice.pick(&[0, 0, 0, 1, 3]);
-        let mut ends: Vec<_> = (0..cuts).map(|_| dice.up_to(bytes.len())).collect();
+    pub fn scattered(bytes: &[u8], random: &mut Random) -> Self {
+        let cuts = random.pick(&[0, 0, 0, 1, 3]);
+        let mut ends: Vec<_> = (0..cuts).map(|_| random.up_to(bytes.len())).collect();
         ends.push(bytes.len());
         ends.sort_unstable();
         Self::cut(bytes, &ends)
@@ -231,7 +203,7 @@ impl Lent {
     fn cut(bytes: &[u8], ends: &[usize]) -> Self {
         let (mut lent, mut start) = (Self { parts: Vec::new(), guards: Vec::new() }, 0);
         for &end in ends {
-            let all = Buffer::leak([&GUARD, &bytes[start..end], &GUARD].concat());
+            let all = leak([&GUARD, &bytes[start..end], &GUARD].concat());
             lent.parts.push(all.part(GUARD.len(), end - start));
             lent.guards.extend([0, GUARD.len() + end - start].map(|at| all.part(at, GUARD.len())));
             start = end;
@@ -241,13 +213,16 @@ impl Lent {
 
     #[track_caller]
     pub fn bytes(&self) -> Vec<u8> {
-        assert!(self.guards.iter().all(|guard| guard.bytes() == GUARD), "a write went astray");
-        self.parts.iter().map(Buffer::bytes).collect::<Vec<_>>().concat()
+        assert!(
+            self.guards.iter().all(|guard| guard.source().bytes() == GUARD),
+            "a write went astray"
+        );
+        support::sources(&self.parts).iter().map(Source::bytes).collect::<Vec<_>>().concat()
     }
 
     /// Takes the memory back, as an application may once its operation has ended.
     pub fn reuse(&self) {
-        self.parts.iter().for_each(|part| _ = part.fill(&vec![0xee; part.len()]));
+        self.parts.iter().for_each(|part| _ = part.destination().fill(&vec![0xee; part.len()]));
     }
 
     pub fn is_untouched_since_reuse(&self) -> bool {

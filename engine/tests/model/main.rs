@@ -2,8 +2,9 @@
 
 mod av;
 mod cluster;
+mod frame_fuzzer;
 mod frames;
 mod messages;
 mod protocol;
 mod rma;
-mod stranger;
+mod support;

@@ -2,8 +2,10 @@
 
 use engine::{ANY_SOURCE, Config, Error, Flags, MAX_INJECT};
 use transport::contract::until;
+use transport::sim::{Conditions, Network};
 
-use crate::cluster::{CONFIG, Cluster, End, Lent, NODES, RECEIVE, SEND, everywhere};
+use crate::cluster::{CONFIG, Cluster, NODES, RECEIVE, SEND, TestBuffer, everywhere};
+use crate::support::End;
 
 /// Its number is its context, and travels as its data.
 struct Message {
@@ -11,7 +13,7 @@ struct Message {
     to: usize,
     tag: u64,
     bytes: Vec<u8>,
-    lent: Lent,
+    lent: TestBuffer,
     ended: bool,
     /// The receive that took it.
     taker: Option<usize>,
@@ -23,7 +25,7 @@ struct Posting {
     tag: u64,
     ignore: u64,
     flags: Flags,
-    lent: Lent,
+    lent: TestBuffer,
     ended: bool,
 }
 
@@ -35,8 +37,23 @@ impl Posting {
     }
 }
 
+/// Which of the engine's paths a run takes.
+#[derive(Clone, Copy, PartialEq)]
+enum Paths {
+    /// The fast ones wherever they apply, as the provider does.
+    Fast,
+    /// Only the general ones. Its messages are untagged, which the engine matches by the same
+    /// rules.
+    General,
+}
+
 struct Run<'a> {
     cluster: &'a mut Cluster,
+    paths: Paths,
+    /// How many sends, postings and deliveries took a fast path.
+    fast: [usize; 3],
+    /// Every end so far, with its node.
+    history: Vec<(usize, End)>,
     messages: Vec<Message>,
     postings: Vec<Posting>,
     /// Peeks that have set a message aside.
@@ -44,19 +61,23 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
+    fn in_space(&self, flags: Flags) -> Flags {
+        if self.paths == Paths::Fast { flags } else { flags - Flags::TAGGED }
+    }
+
     fn send(&mut self) {
         let (from, len) = (self.cluster.anybody(), self.cluster.length());
-        let dice = &mut self.cluster.dice;
-        let (to, tag, bytes) = (dice.up_to(NODES - 1), dice.up_to(3) as u64, dice.bytes(len));
-        let (lent, number) = (Lent::scattered(&bytes, dice), self.messages.len());
+        let random = &mut self.cluster.random;
+        let (to, tag, bytes) = (random.up_to(NODES - 1), random.up_to(3) as u64, random.bytes(len));
+        let (lent, number) = (TestBuffer::scattered(&bytes, random), self.messages.len());
         let levels = [Flags::INJECT_COMPLETE, Flags::TRANSMIT_COMPLETE, Flags::DELIVERY_COMPLETE];
-        let mut flags = SEND | Flags::DATA | dice.pick(&levels);
-        flags.set(Flags::INJECT, len <= MAX_INJECT && dice.percent(20));
-        let context = &mut self.cluster.nodes[from].context;
-        // As the short forms do.
-        let at_once = matches!(lent.parts[..], [only]
-            if context.try_send(to as u64, only, tag, number as u64, flags, number));
-        let mut send = || context.send(to as u64, &lent.parts, tag, number as u64, flags, number);
+        let mut flags = SEND | Flags::DATA | random.pick(&levels);
+        flags.set(Flags::INJECT, len <= MAX_INJECT && random.percent(20));
+        let (flags, node) = (self.in_space(flags), &mut self.cluster.nodes[from]);
+        let at_once = matches!(lent.parts[..], [only] if self.paths == Paths::Fast
+            && node.context.try_send(to as u64, only.source(), tag, number as u64, flags, number));
+        self.fast[0] += usize::from(at_once);
+        let mut send = || node.send(to as u64, &lent.parts, tag, number as u64, flags, number);
         match if at_once { Ok(()) } else { send() } {
             Ok(()) if flags.contains(Flags::INJECT) => lent.reuse(),
             Ok(()) => {}
@@ -71,18 +92,18 @@ impl Run<'_> {
     }
 
     fn receive_at_random(&mut self) {
-        let (at, dice) = (self.cluster.anybody(), &mut self.cluster.dice);
-        let (source, ignore) = (dice.pick(&[ANY_SOURCE, 0, 1, 2]), dice.pick(&[0, 0, 1, !0]));
+        let (at, random) = (self.cluster.anybody(), &mut self.cluster.random);
+        let (source, ignore) = (random.pick(&[ANY_SOURCE, 0, 1, 2]), random.pick(&[0, 0, 1, !0]));
         let peeks = [Flags::empty(), Flags::CLAIM, Flags::DISCARD].map(|how| how | Flags::PEEK);
-        let options = if dice.percent(30) { dice.pick(&peeks) } else { Flags::empty() };
-        let tag = dice.up_to(3) as u64;
+        let options = if random.percent(30) { random.pick(&peeks) } else { Flags::empty() };
+        let tag = random.up_to(3) as u64;
         self.receive(at, source, tag, ignore, options);
     }
 
     fn receive(&mut self, at: usize, source: u64, tag: u64, ignore: u64, options: Flags) {
-        let short = self.cluster.dice.percent(30);
+        let short = self.cluster.random.percent(30);
         let len = if short { self.cluster.length() } else { self.cluster.longest };
-        let lent = Lent::scattered(&vec![0; len], &mut self.cluster.dice);
+        let lent = TestBuffer::scattered(&vec![0; len], &mut self.cluster.random);
         let flags = RECEIVE | options;
         self.postings.push(Posting { at, source, tag, ignore, flags, lent, ended: false });
         self.post(self.postings.len() - 1);
@@ -90,15 +111,20 @@ impl Run<'_> {
 
     fn post(&mut self, number: usize) {
         let Posting { at, source, tag, ignore, flags, ref lent, .. } = self.postings[number];
-        let context = &mut self.cluster.nodes[at].context;
-        context.receive(source, &lent.parts, tag, ignore, flags, number).unwrap();
+        let (flags, node) = (self.in_space(flags), &mut self.cluster.nodes[at]);
+        let at_once = matches!(lent.parts[..], [only] if flags == RECEIVE
+            && node.context.try_receive(source, only.destination(), (tag, ignore), flags, number));
+        self.fast[1] += usize::from(at_once);
+        if !at_once {
+            node.post(source, &lent.parts, tag, ignore, flags, number).unwrap();
+        }
     }
 
     fn claim(&mut self) {
         let Some(number) = self.claims.pop() else { return };
         let posting = &mut self.postings[number];
         posting.flags.remove(Flags::PEEK);
-        posting.flags.set(Flags::DISCARD, self.cluster.dice.percent(30));
+        posting.flags.set(Flags::DISCARD, self.cluster.random.percent(30));
         if Some(posting.at) != self.cluster.victim {
             self.post(number);
         }
@@ -108,13 +134,16 @@ impl Run<'_> {
         if let Some(posting) = self.postings.get(number)
             && Some(posting.at) != self.cluster.victim
         {
-            self.cluster.nodes[posting.at].context.cancel(number);
+            self.cluster.nodes[posting.at].context.cancel(number).unwrap();
         }
     }
 
     fn poll(&mut self, node: usize) {
-        self.cluster.nodes[node].poll();
+        let count = self.cluster.random.pick(&[0, 64]);
+        self.cluster.nodes[node].collect();
+        self.fast[2] += self.cluster.nodes[node].read(count);
         for end in std::mem::take(&mut self.cluster.nodes[node].ends) {
+            self.history.push((node, end));
             if end.entry.flags.contains(Flags::SEND) { self.sent(end) } else { self.received(end) }
         }
     }
@@ -127,7 +156,7 @@ impl Run<'_> {
         end.result.unwrap_or_else(|error| self.expect_loss(error, to));
     }
 
-    fn received(&mut self, End { entry, result, overflow }: End) {
+    fn received(&mut self, End { entry, source, result, overflow }: End) {
         let posting = &mut self.postings[entry.context];
         assert!(!std::mem::replace(&mut posting.ended, true), "a receive ended twice");
         let (got, flags) = (posting.lent.bytes(), posting.flags);
@@ -142,7 +171,8 @@ impl Run<'_> {
         }
         let message = &mut self.messages[entry.data as usize];
         assert!(posting.accepts(message));
-        assert_eq!((entry.tag, entry.source), (message.tag, message.from as u64));
+        assert_eq!(entry.tag, message.tag);
+        assert!(source.is_none_or(|source| source == message.from as u64));
         if flags != RECEIVE | Flags::PEEK {
             let before = message.taker.replace(entry.context);
             assert!(before.is_none_or(|taker| taker == entry.context), "a message came twice");
@@ -164,12 +194,12 @@ impl Run<'_> {
     }
 
     fn step(&mut self) {
-        match self.cluster.dice.up_to(19) {
+        match self.cluster.random.up_to(19) {
             0..5 => self.send(),
             5..10 => self.receive_at_random(),
             10 => self.claim(),
             11 => {
-                let number = self.cluster.dice.up_to(self.postings.len());
+                let number = self.cluster.random.up_to(self.postings.len());
                 self.cancel(number);
             }
             _ => {
@@ -222,9 +252,15 @@ impl Run<'_> {
     }
 }
 
-fn exchange(cluster: &mut Cluster, with_loss: bool) {
-    let loss_at = with_loss.then(|| cluster.dice.up_to(299));
-    let mut run = Run { cluster, messages: Vec::new(), postings: Vec::new(), claims: Vec::new() };
+/// Returns every end, less what tells the paths apart, and how often each fast path was taken.
+fn exchange(
+    cluster: &mut Cluster,
+    paths: Paths,
+    with_loss: bool,
+) -> (Vec<(usize, End)>, [usize; 3]) {
+    let loss_at = with_loss.then(|| cluster.random.up_to(299));
+    let (fast, history, messages, postings, claims) = Default::default();
+    let mut run = Run { cluster, paths, fast, history, messages, postings, claims };
     for step in 0..300 {
         if loss_at == Some(step) {
             run.cluster.lose(0);
@@ -237,45 +273,70 @@ fn exchange(cluster: &mut Cluster, with_loss: bool) {
     run.cluster.settle();
     let mut ended = run.postings.iter().filter(|posting| posting.ended);
     assert!(ended.all(|posting| posting.lent.is_untouched_since_reuse()));
+    for (_, end) in &mut run.history {
+        (end.source, end.entry.flags) = (None, end.entry.flags - Flags::TAGGED);
+    }
+    (run.history, run.fast)
+}
+
+#[test]
+fn the_fast_and_the_general_paths_give_the_same_entries_in_the_same_order() {
+    let mut taken = [0; 3];
+    for seed in 0..100 {
+        // Nothing here depends on chance or on the clock, so only the paths can make a difference.
+        let capacity = [1, 3, 256][seed as usize % 3];
+        let conditions = Conditions { capacity, local: false, ..Conditions::CALM };
+        let [(by_fast, fast), (by_general, none)] = [Paths::Fast, Paths::General].map(|paths| {
+            let mut cluster = Cluster::new(seed, Some(Network::with(seed, conditions)), CONFIG);
+            exchange(&mut cluster, paths, false)
+        });
+        assert_eq!((by_fast, none), (by_general, [0; 3]), "seed {seed}");
+        taken = [0, 1, 2].map(|path| taken[path] + fast[path]);
+    }
+    assert!(taken.iter().all(|&count| count > 100), "the fast paths were taken {taken:?} times");
 }
 
 #[test]
 fn messages_arrive_once_whole_and_in_order() {
-    everywhere(CONFIG, |cluster| exchange(cluster, false));
+    for paths in [Paths::Fast, Paths::General] {
+        everywhere(CONFIG, |cluster| _ = exchange(cluster, paths, false));
+    }
 }
 
 #[test]
 fn throttling_and_a_short_backlog_change_no_outcome() {
     let config = Config { unexpected_limit: 500, backlog: 2, ..CONFIG };
-    everywhere(config, |cluster| exchange(cluster, false));
+    everywhere(config, |cluster| _ = exchange(cluster, Paths::Fast, false));
 }
 
 #[test]
 fn every_message_operation_ends_once_when_a_peer_is_lost() {
-    everywhere(CONFIG, |cluster| exchange(cluster, true));
+    everywhere(CONFIG, |cluster| _ = exchange(cluster, Paths::Fast, true));
 }
 
 #[test]
 fn a_multi_receive_buffer_is_released_once_and_last() {
     everywhere(CONFIG, |cluster| {
-        let (mut sent, mut buffers, mut released) = (Vec::new(), Vec::<Lent>::new(), Vec::new());
+        let (mut sent, mut buffers, mut released) =
+            (Vec::new(), Vec::<TestBuffer>::new(), Vec::new());
         let (mut received, mut cancelled) = (0, false);
         until("every message and release", || {
-            if sent.len() < 30 && cluster.dice.percent(50) {
-                let (from, len) = (cluster.dice.pick(&[1, 2]), cluster.length());
-                sent.push(Lent::scattered(&cluster.dice.bytes(len), &mut cluster.dice));
+            if sent.len() < 30 && cluster.random.percent(50) {
+                let (from, len) = (cluster.random.pick(&[1, 2]), cluster.length());
+                sent.push(TestBuffer::scattered(&cluster.random.bytes(len), &mut cluster.random));
                 cluster.send(from, 0, &sent[sent.len() - 1], sent.len() as u64 - 1, Flags::SILENT);
             }
-            let context = &mut cluster.nodes[0].context;
-            if received < 30 && buffers.len() < released.len() + 2 && cluster.dice.percent(20) {
-                let lent = Lent::whole(&vec![0; cluster.longest + cluster.dice.up_to(9000)]);
+            let node = &mut cluster.nodes[0];
+            if received < 30 && buffers.len() < released.len() + 2 && cluster.random.percent(20) {
+                let lent =
+                    TestBuffer::whole(&vec![0; cluster.longest + cluster.random.up_to(9000)]);
                 let flags = RECEIVE | Flags::MULTI_RECEIVE;
-                context.receive(ANY_SOURCE, &lent.parts, 0, !0, flags, buffers.len()).unwrap();
+                node.post(ANY_SOURCE, &lent.parts, 0, !0, flags, buffers.len()).unwrap();
                 buffers.push(lent);
             } else if received == 30 && !std::mem::replace(&mut cancelled, true) {
-                (0..buffers.len()).for_each(|number| context.cancel(number));
-            } else if cluster.dice.percent(2) {
-                context.cancel(cluster.dice.up_to(buffers.len()));
+                (0..buffers.len()).for_each(|number| node.context.cancel(number).unwrap());
+            } else if cluster.random.percent(2) {
+                node.context.cancel(cluster.random.up_to(buffers.len())).unwrap();
             }
             cluster.poll();
             let ends = std::mem::take(&mut cluster.nodes[0].ends);
@@ -286,7 +347,7 @@ fn a_multi_receive_buffer_is_released_once_and_last() {
                 if result.is_ok() && entry.flags.contains(Flags::RECEIVE) {
                     let part =
                         lent.parts[0].part(entry.buffer - lent.parts[0].address(), entry.len);
-                    assert!(part.bytes() == sent[entry.tag as usize].bytes());
+                    assert!(part.source().bytes() == sent[entry.tag as usize].bytes());
                     received += 1;
                 }
                 if entry.flags.contains(Flags::MULTI_RECEIVE) {
@@ -296,6 +357,6 @@ fn a_multi_receive_buffer_is_released_once_and_last() {
             }
             received == 30 && released.len() == buffers.len()
         });
-        assert!(buffers.iter().all(Lent::is_untouched_since_reuse));
+        assert!(buffers.iter().all(TestBuffer::is_untouched_since_reuse));
     });
 }

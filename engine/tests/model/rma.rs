@@ -4,17 +4,18 @@ use std::sync::Arc;
 
 use atomics::{Datatype, Op};
 use engine::{Action, Atomic, Config, Counter, Error, Flags, Region, Request, Span, Spans};
-use transport::Threading;
+use platform::Threading;
 use transport::contract::until;
 
-use crate::cluster::{CONFIG, Cluster, Lent, everywhere};
+use crate::cluster::{CONFIG, Cluster, TestBuffer, everywhere};
+use crate::support::{End, destinations, sources};
 
 pub const BOTH: Flags = Flags::REMOTE_READ.union(Flags::REMOTE_WRITE);
 const BASE: u64 = 0x1000;
 
 /// A region of node 0.
 pub struct Target {
-    pub lent: Lent,
+    pub lent: TestBuffer,
     pub region: Arc<Region>,
     /// What it will hold when every operation so far has ended.
     model: Vec<u8>,
@@ -22,8 +23,8 @@ pub struct Target {
 
 impl Target {
     pub fn open(cluster: &mut Cluster, access: Flags) -> Self {
-        let model = cluster.dice.bytes(cluster.longest);
-        let (lent, key) = (Lent::whole(&model), Some(cluster.dice.word()));
+        let model = cluster.random.bytes(cluster.longest);
+        let (lent, key) = (TestBuffer::whole(&model), Some(cluster.random.word()));
         let region = cluster.nodes[0].regions.open(lent.parts[0], BASE, access, key).unwrap();
         Self { lent, region, model }
     }
@@ -33,20 +34,21 @@ impl Target {
     }
 }
 
-pub fn request(local: &Lent, action: Action, context: usize) -> Request {
+pub fn request(local: &TestBuffer, action: Action, context: usize) -> Request {
     let flags = match &action {
-        Action::Read(_) => Flags::RMA | Flags::READ,
+        Action::Read(..) => Flags::RMA | Flags::READ,
         Action::Atomic(_, Atomic { result: Some(_), .. }) => Flags::ATOMIC | Flags::READ,
         Action::Atomic(..) => Flags::ATOMIC | Flags::WRITE,
         _ => Flags::RMA | Flags::WRITE,
     };
-    Request { to: 0, local: local.parts[..].into(), action, data: 0, flags, context }
+    let local = sources(if matches!(action, Action::Read(..)) { &[] } else { &local.parts });
+    Request { to: 0, local, action, data: 0, flags, context }
 }
 
 struct Operation {
-    operand: Lent,
+    operand: TestBuffer,
     /// Where old values go, and what they must be.
-    fetched: Option<(Lent, Vec<u8>)>,
+    fetched: Option<(TestBuffer, Vec<u8>)>,
     result: Result<(), Error>,
     ended: bool,
 }
@@ -62,19 +64,19 @@ struct Run<'a> {
 
 impl Run<'_> {
     fn submit(&mut self) {
-        let kind = self.cluster.dice.pick(&["write", "write", "read", "read", "add", "swap"]);
+        let kind = self.cluster.random.pick(&["write", "write", "read", "read", "add", "swap"]);
         let (most, unit) =
             if ["add", "swap"].contains(&kind) { (1024, 4) } else { (usize::MAX, 1) };
         let (mut spans, mut old, mut ranges) = (Spans::new(), Vec::new(), Vec::new());
-        for target in &self.targets[..self.cluster.dice.pick(&[1, 1, 2, 3])] {
+        for target in &self.targets[..self.cluster.random.pick(&[1, 1, 2, 3])] {
             let len = self.cluster.length().min(most) / unit * unit;
-            let offset = self.cluster.dice.up_to((target.model.len() - len).min(2000));
+            let offset = self.cluster.random.up_to((target.model.len() - len).min(2000));
             spans.push(target.span(offset, len));
             old.extend_from_slice(&target.model[offset..][..len]);
             ranges.push(offset..offset + len);
         }
-        let (len, dice) = (old.len(), &mut self.cluster.dice);
-        let (bytes, sound) = (dice.bytes(len + unit), self.targets[0].span(0, unit));
+        let (len, random) = (old.len(), &mut self.cluster.random);
+        let (bytes, sound) = (random.bytes(len + unit), self.targets[0].span(0, unit));
         let faults = [
             (Span { key: !sound.key, ..sound }, Error::BadKey),
             (Span { address: BASE - 1, ..sound }, Error::OutOfRange),
@@ -82,18 +84,18 @@ impl Run<'_> {
             (self.targets[0].span(self.targets[0].model.len() + 1 - unit, unit), Error::OutOfRange),
             (self.sealed.span(0, unit), Error::Forbidden),
         ];
-        let fault = dice.percent(15).then(|| dice.pick(&faults));
+        let fault = random.percent(15).then(|| random.pick(&faults));
         spans.extend(fault.map(|(span, _)| span));
         let bytes = &bytes[..len + fault.map_or(0, |_| unit)];
-        let [operand, place] = [(); 2].map(|()| Lent::scattered(bytes, dice));
+        let [operand, place] = [(); 2].map(|()| TestBuffer::scattered(bytes, random));
         let mut compare = [&old, &bytes[len..]].concat();
         compare.iter_mut().step_by(12).for_each(|byte| *byte ^= 1);
-        let fetches = kind == "read" || kind == "swap" || kind == "add" && dice.percent(50);
+        let fetches = kind == "read" || kind == "swap" || kind == "add" && random.percent(50);
         let atomic = |op, compare: &[_]| Atomic {
             op,
             datatype: Datatype::U32,
-            compare: compare.into(),
-            result: fetches.then(|| place.parts[..].into()),
+            compare: sources(compare),
+            result: fetches.then(|| destinations(&place.parts).unwrap()),
         };
         let word =
             |bytes: &[u8], at: usize| u32::from_ne_bytes(*bytes[at..].first_chunk().unwrap());
@@ -102,7 +104,9 @@ impl Run<'_> {
         };
         let (local, action, new): (_, _, Vec<u8>) = match kind {
             "write" => (&operand, Action::Write(spans), bytes.to_vec()),
-            "read" => (&place, Action::Read(spans), old.clone()),
+            "read" => {
+                (&place, Action::Read(spans, destinations(&place.parts).unwrap()), old.clone())
+            }
             "add" => (
                 &operand,
                 Action::Atomic(spans, atomic(Op::Sum, &[])),
@@ -110,14 +114,17 @@ impl Run<'_> {
             ),
             _ => (
                 &operand,
-                Action::Atomic(spans, atomic(Op::Cswap, &Lent::scattered(&compare, dice).parts)),
+                Action::Atomic(
+                    spans,
+                    atomic(Op::Cswap, &TestBuffer::scattered(&compare, random).parts),
+                ),
                 each(&|at| word(if at % 12 == 0 { &old } else { bytes }, at)),
             ),
         };
         let mut request = request(local, action, self.operations.len());
-        let inject = kind != "read" && bytes.len() <= engine::MAX_INJECT && dice.percent(20);
+        let inject = kind != "read" && bytes.len() <= engine::MAX_INJECT && random.percent(20);
         request.flags |= if inject { self.options | Flags::INJECT } else { self.options };
-        match self.cluster.nodes[1].context.submit(&request) {
+        match self.cluster.nodes[1].context.submit(&mut request) {
             Ok(()) if inject => operand.reuse(),
             Ok(()) => {}
             Err(error) => return assert!(error == Error::Again || self.cluster.victim.is_some()),
@@ -148,14 +155,14 @@ impl Run<'_> {
 fn work(cluster: &mut Cluster, options: Flags, with_loss: bool) {
     let targets = [(); 3].map(|()| Target::open(cluster, BOTH));
     let sealed = Target::open(cluster, Flags::empty());
-    let loss_at = with_loss.then(|| cluster.dice.up_to(149));
+    let loss_at = with_loss.then(|| cluster.random.up_to(149));
     let mut run = Run { cluster, targets, sealed, options, operations: Vec::new() };
     for step in 0..150 {
         if loss_at == Some(step) {
             run.cluster.lose(0);
         }
         let node = run.cluster.anybody();
-        if run.cluster.dice.percent(25) {
+        if run.cluster.random.percent(25) {
             run.submit()
         } else {
             run.cluster.nodes[node].poll()
@@ -193,13 +200,16 @@ fn every_operation_ends_once_when_the_target_is_lost() {
 }
 
 /// Starts a read or a write of all of a new region, and lets it run for a while.
-fn start_long_transfer(cluster: &mut Cluster) -> (Target, Lent) {
+fn start_long_transfer(cluster: &mut Cluster) -> (Target, TestBuffer) {
     let target = Target::open(cluster, BOTH);
-    let local = Lent::whole(&cluster.dice.bytes(cluster.longest));
-    let action = cluster.dice.pick(&[Action::Read, Action::Write]);
-    let spans = Spans::from_slice(&[target.span(0, cluster.longest)]);
-    cluster.nodes[1].context.submit(&request(&local, action(spans), 0)).unwrap();
-    (0..cluster.dice.up_to(5)).for_each(|_| cluster.poll());
+    let local = TestBuffer::whole(&cluster.random.bytes(cluster.longest));
+    let spans = Spans::from_iter([target.span(0, cluster.longest)]);
+    let action = match cluster.random.percent(50) {
+        true => Action::Read(spans, destinations(&local.parts).unwrap()),
+        false => Action::Write(spans),
+    };
+    cluster.nodes[1].context.submit(&mut request(&local, action, 0)).unwrap();
+    (0..cluster.random.up_to(5)).for_each(|_| cluster.poll());
     (target, local)
 }
 
@@ -240,15 +250,15 @@ fn a_write_with_data_is_counted_and_reported_after_its_bytes() {
         let (target, len) = (Target::open(cluster, BOTH), cluster.length());
         let counter = Arc::new(Counter::new(Threading::SHARED));
         target.region.bind(counter.clone());
-        let local = Lent::scattered(&cluster.dice.bytes(len), &mut cluster.dice);
+        let local = TestBuffer::scattered(&cluster.random.bytes(len), &mut cluster.random);
         let spans = [target.span(0, len / 2), target.span(len / 2, len - len / 2)];
-        let write = request(&local, Action::Write(Spans::from_slice(&spans)), 0);
-        let write = Request { data: 77, flags: write.flags | Flags::DATA, ..write };
-        cluster.nodes[1].context.submit(&write).unwrap();
-        let entry = cluster.wait(0, 1)[0].entry;
+        let write = request(&local, Action::Write(Spans::from_iter(spans)), 0);
+        let mut write = Request { data: 77, flags: write.flags | Flags::DATA, ..write };
+        cluster.nodes[1].context.submit(&mut write).unwrap();
+        let End { entry, source, .. } = cluster.wait(0, 1)[0];
         assert!(target.lent.bytes()[..len] == local.bytes());
         assert_eq!(entry.flags, Flags::RMA | Flags::REMOTE_WRITE | Flags::DATA);
-        assert_eq!((entry.data, entry.len, entry.source), (77, len, 1));
+        assert_eq!((entry.data, entry.len, source), (77, len, Some(1)));
         assert_eq!((cluster.wait(1, 1)[0].result, counter.get().successes), (Ok(()), 1));
     });
 }

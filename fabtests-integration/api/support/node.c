@@ -127,7 +127,7 @@ void open_group(int count, struct spec spec)
         for (int j = 0; j < count; j++) EQ(meet(*group[i], (*group[j])->name), j);
 }
 
-struct region expose(struct node *node, void *data, size_t size, uint64_t access)
+struct region register_region(struct node *node, void *data, size_t size, uint64_t access)
 {
     static atomic_int next_key;
     struct fid_mr *mr;

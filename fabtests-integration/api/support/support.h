@@ -153,7 +153,7 @@ struct region {
     struct fid_mr *mr;
     uint64_t address, key;
 };
-struct region expose(struct node *node, void *data, size_t size, uint64_t access);
+struct region register_region(struct node *node, void *data, size_t size, uint64_t access);
 #define READ_WRITE (FI_REMOTE_READ | FI_REMOTE_WRITE)
 
 /* ---- Operations (ops.c) ---- */

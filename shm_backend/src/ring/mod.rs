@@ -6,7 +6,7 @@
 //! starts near the end runs on into slack behind it.
 //!
 //! A private ring has one [`Producer`]. The inbox is the same ring with its producer's state kept
-//! in shared memory, behind a [`Turn`] that names its holder. Nothing is visible before the
+//! in shared memory, behind a [`ProducerLock`] that names its holder. Nothing is visible before the
 //! final store, so a producer that dies leaves nothing for the consumer to skip.
 
 #[cfg(test)]
@@ -16,7 +16,7 @@ use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 
 pub const LINE: usize = 64;
 const HEADER: usize = 8;
-/// The longest record that takes a single line.
+/// The longest record that takes one line.
 pub const ONE_LINE: usize = LINE - HEADER;
 
 /// The lines of a record that its consumer asks for as soon as it sees the header.
@@ -29,7 +29,8 @@ const WATCHED: u64 = 9;
 /// The lines that a record of `len` bytes takes.
 #[inline(always)]
 pub const fn lines(len: usize) -> u64 {
-    (HEADER + len).div_ceil(LINE) as u64
+    // No length is near overflow, which `div_ceil` would spend time on.
+    ((HEADER + len - 1) / LINE + 1) as u64
 }
 
 /// What a line is fetched ahead for.
@@ -45,7 +46,7 @@ pub enum Word {
     /// The position up to which the consumer has finished. It has a line to itself.
     Head,
     /// Who may produce: 0, or the holder's name.
-    Holder,
+    Lock,
     /// The two fields of the inbox's [`Producer`].
     Tail,
     SeenHead,
@@ -61,8 +62,8 @@ pub trait Memory: Copy {
 
     fn load(self, word: Word, order: Ordering) -> u64;
     fn store(self, word: Word, value: u64, order: Ordering);
-    /// Changes [`Word::Holder`] with Acquire ordering, or returns what it held instead.
-    fn exchange_holder(self, from: u64, to: u64) -> Result<u64, u64>;
+    /// Changes [`Word::Lock`] with Acquire ordering, or returns what it held instead.
+    fn exchange_lock(self, from: u64, to: u64) -> Result<u64, u64>;
     /// Copies `bytes` to `offset` bytes past the start of the line at `position`.
     fn write(self, position: u64, offset: usize, bytes: &[u8]);
     /// A hint that `count` lines are needed soon. They run on into the slack as a record does.
@@ -82,19 +83,13 @@ pub struct Record {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Inline,
-    /// It only names the cell that holds its frame.
-    Ticket,
+    /// It only names the bounce buffer that holds its frame.
+    Descriptor,
 }
 
 impl Record {
-    /// Whether it is a frame of one line.
     #[inline(always)]
-    pub fn is_line(self) -> bool {
-        self.kind == Kind::Inline && self.len <= ONE_LINE
-    }
-
-    #[inline(always)]
-    const fn lines(self) -> u64 {
+    pub const fn lines(self) -> u64 {
         lines(self.len)
     }
 
@@ -117,7 +112,7 @@ impl Record {
         (word as u32 & !1 == Self::stamp(position)).then_some(Self {
             sequence: (word >> 32) as u16,
             len: (word >> 48) as usize,
-            kind: if word & 1 == 0 { Kind::Inline } else { Kind::Ticket },
+            kind: if word & 1 == 0 { Kind::Inline } else { Kind::Descriptor },
         })
     }
 }
@@ -193,44 +188,44 @@ impl Producer {
 }
 
 /// The right to produce into a ring that has many senders.
-pub struct Turn<M: Memory> {
+pub struct ProducerLock<M: Memory> {
     memory: M,
     pub producer: Producer,
 }
 
-impl<M: Memory> Turn<M> {
-    /// Takes the turn in the name of `me`, which is not 0, or returns the name of its holder.
+impl<M: Memory> ProducerLock<M> {
+    /// Takes the lock in the name of `me`, which is not 0, or returns the name of its holder.
     #[inline(always)]
     pub fn take(memory: M, me: u64) -> Result<Self, u64> {
         Self::take_from(memory, 0, me)
     }
 
-    /// Takes the turn from a holder that is proven dead.
+    /// Takes the lock from a holder that is proven dead.
     pub fn inherit(memory: M, dead: u64, me: u64) -> Result<Self, u64> {
-        let mut turn = Self::take_from(memory, dead, me)?;
+        let mut lock = Self::take_from(memory, dead, me)?;
         // It may have published a record and not lived to say so.
-        let tail = turn.producer.tail;
+        let tail = lock.producer.tail;
         if let Some(record) = Record::decode(memory.load(Word::Line(tail), Acquire), tail) {
-            turn.producer.tail = tail.wrapping_add(record.lines());
+            lock.producer.tail = tail.wrapping_add(record.lines());
         }
-        Ok(turn)
+        Ok(lock)
     }
 
     #[inline(always)]
     fn take_from(memory: M, holder: u64, me: u64) -> Result<Self, u64> {
         // Acquire: pairs with the Release in `drop`.
-        memory.exchange_holder(holder, me)?;
+        memory.exchange_lock(holder, me)?;
         let [tail, seen_head] = [Word::Tail, Word::SeenHead].map(|word| memory.load(word, Relaxed));
         Ok(Self { memory, producer: Producer { tail, seen_head, clean_from: u64::MAX } })
     }
 }
 
-impl<M: Memory> Drop for Turn<M> {
+impl<M: Memory> Drop for ProducerLock<M> {
     #[inline(always)]
     fn drop(&mut self) {
         self.memory.store(Word::SeenHead, self.producer.seen_head, Relaxed);
         self.memory.store(Word::Tail, self.producer.tail, Relaxed);
-        self.memory.store(Word::Holder, 0, Release);
+        self.memory.store(Word::Lock, 0, Release);
     }
 }
 
@@ -242,10 +237,12 @@ pub struct Consumer {
 }
 
 impl Consumer {
-    /// The next record, if it has been published.
+    /// The next record, if it has been published. A length that no producer of ours writes is cut
+    /// short, so that it stays within the ring.
     #[inline(always)]
-    pub fn peek(&self, memory: impl Memory) -> Option<Record> {
-        Record::decode(memory.load(Word::Line(self.head), Acquire), self.head)
+    pub fn peek<M: Memory>(&self, memory: M) -> Option<Record> {
+        let record = Record::decode(memory.load(Word::Line(self.head), Acquire), self.head)?;
+        Some(Record { len: record.len.min(M::LONGEST), ..record })
     }
 
     /// [`peek`](Self::peek) for a consumer that waits. The next record is likely to be as long as
@@ -256,43 +253,21 @@ impl Consumer {
         self.peek(memory)
     }
 
-    /// Lends the bytes of the record that [`peek`](Self::peek) found, and moves past it. A length
-    /// that no producer of ours writes is cut short, so that it stays within the ring.
+    /// Lends the bytes of the record that [`peek`](Self::peek) found.
     #[inline(always)]
-    pub fn take<M: Memory, R>(
-        &mut self,
-        memory: M,
-        record: Record,
-        f: impl FnOnce(&[u8]) -> R,
-    ) -> R {
-        let record = Record { len: record.len.min(M::LONGEST), ..record };
-        let start = self.head;
-        self.head = start.wrapping_add(record.lines());
-        self.watched = if (2..=WATCHED).contains(&record.lines()) { record.lines() } else { 0 };
+    pub fn read<R>(&self, memory: impl Memory, record: Record, f: impl FnOnce(&[u8]) -> R) -> R {
         if record.lines() > 1 {
-            memory.prefetch(start, record.lines().min(READ_AHEAD), Intent::Read);
-            memory.prefetch(self.head, 1, Intent::Read);
+            memory.prefetch(self.head, record.lines().min(READ_AHEAD), Intent::Read);
+            memory.prefetch(self.head.wrapping_add(record.lines()), 1, Intent::Read);
         }
-        memory.read(start, HEADER, record.len, f)
+        memory.read(self.head, HEADER, record.len, f)
     }
 
-    /// Lends the next record if it has this `sequence` and is a frame of one line, and moves
-    /// past it if `f` returns `Some`.
+    /// Moves past it.
     #[inline(always)]
-    pub fn take_line(
-        &mut self,
-        memory: impl Memory,
-        sequence: u16,
-        f: impl FnOnce(&[u8]) -> Option<()>,
-    ) -> Option<()> {
-        let word = memory.load(Word::Line(self.head), Acquire);
-        // Any difference from an empty record but the length leaves a number that is too large.
-        let empty = Record { sequence, len: 0, kind: Kind::Inline }.encode(self.head);
-        let len = (word ^ empty).rotate_left(16) as usize;
-        (1..=ONE_LINE).contains(&len).then_some(())?;
-        memory.read(self.head, HEADER, len, f)?;
-        *self = Self { head: self.head.wrapping_add(1), watched: 0 };
-        Some(())
+    pub fn advance(&mut self, record: Record) {
+        self.head = self.head.wrapping_add(record.lines());
+        self.watched = if (2..=WATCHED).contains(&record.lines()) { record.lines() } else { 0 };
     }
 
     /// Gives the space of every taken record back. Producers read this only when the ring looks

@@ -33,7 +33,7 @@ impl Model {
     fn word(&self, word: Word) -> &AtomicU64 {
         match word {
             Word::Head => &self.control[0],
-            Word::Holder => &self.control[1],
+            Word::Lock => &self.control[1],
             Word::Tail => &self.control[2],
             Word::SeenHead => &self.control[3],
             Word::Line(position) => &self.first_words[(position % <&Self>::LINES) as usize],
@@ -70,8 +70,8 @@ impl Memory for &Model {
         self.word(word).store(value, order);
     }
 
-    fn exchange_holder(self, from: u64, to: u64) -> Result<u64, u64> {
-        self.word(Word::Holder).compare_exchange(from, to, Acquire, Relaxed)
+    fn exchange_lock(self, from: u64, to: u64) -> Result<u64, u64> {
+        self.word(Word::Lock).compare_exchange(from, to, Acquire, Relaxed)
     }
 
     fn write(self, position: u64, offset: usize, bytes: &[u8]) {
@@ -107,7 +107,8 @@ fn push(producer: &mut Producer, memory: &Model, sequence: u16, body: &[u8]) {
 fn pop(consumer: &mut Consumer, memory: &Model) -> (u16, Vec<u8>) {
     loop {
         if let Some(record) = consumer.peek(memory) {
-            let bytes = consumer.take(memory, record, <[u8]>::to_vec);
+            let bytes = consumer.read(memory, record, <[u8]>::to_vec);
+            consumer.advance(record);
             consumer.release(memory);
             return (record.sequence, bytes);
         }
@@ -154,7 +155,7 @@ fn two_senders_share_the_inbox() {
         let senders = [1u8, 2].map(|name| {
             let memory = memory.clone();
             thread::spawn(move || {
-                let mut turn = Turn::take(&*memory, name.into()).ok()?;
+                let mut turn = ProducerLock::take(&*memory, name.into()).ok()?;
                 turn.producer
                     .push(&*memory, name.into(), Kind::Inline, [&[], &[], &[name; 8]])
                     .map(|_| name)
@@ -177,19 +178,19 @@ fn two_senders_share_the_inbox() {
 }
 
 #[test]
-fn the_turn_of_a_dead_sender_is_inherited_before_and_after_it_published() {
+fn the_lock_of_a_dead_sender_is_inherited_before_and_after_it_published() {
     for published in [false, true] {
         loom::model(move || {
             let memory = Model::new();
-            let mut dying = Turn::take(&*memory, 1).ok().unwrap();
+            let mut dying = ProducerLock::take(&*memory, 1).ok().unwrap();
             match published {
                 true => push(&mut dying.producer, &memory, 0, &[1; 8]),
                 false => (&*memory).write(0, HEADER, &[0xff; 100]),
             }
             std::mem::forget(dying);
-            assert_eq!(Turn::take(&*memory, 2).err(), Some(1));
+            assert_eq!(ProducerLock::take(&*memory, 2).err(), Some(1));
 
-            let mut heir = Turn::inherit(&*memory, 1, 2).ok().unwrap();
+            let mut heir = ProducerLock::inherit(&*memory, 1, 2).ok().unwrap();
             push(&mut heir.producer, &memory, 7, &[2; 8]);
             let mut consumer = Consumer::default();
             if published {

@@ -9,8 +9,8 @@ use std::path::PathBuf;
 use std::ptr::NonNull;
 use std::sync::LazyLock;
 
+use platform::fork::Owner;
 use rustix::fs::{OFlags, fcntl_setfl};
-use transport::fork::Owner;
 
 use crate::abi::{self, Verbs};
 use crate::error::{Error, Result, check};

@@ -6,6 +6,7 @@ mod rdma;
 mod routes;
 mod ud;
 
+use std::fmt::{Display, from_fn};
 use std::mem::MaybeUninit;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -14,8 +15,8 @@ use transport::{Fault, Peer, Sink, Token};
 use verbs_device::{Completion, Cq, GRH_LEN, Pool, Port, Registrar, Span};
 use zerocopy::IntoBytes;
 
-use crate::packet::{Card, Header, LinkEnd, Location};
-use crate::protocol::{Full, LinkId, Protocol, Route, Wire};
+use crate::packet::{ConnEnd, Header, Location, SessionHeader};
+use crate::protocol::{ConnId, Full, Protocol, Route, Wire};
 use rc::Rc;
 use routes::Routes;
 use ud::Ud;
@@ -29,10 +30,10 @@ const SETTLE: Duration = Duration::from_millis(10);
 #[derive(Clone, Copy)]
 pub struct Tag {
     kind: u8,
-    /// A buffer, a link, or a count of buffers.
+    /// A buffer, a connection, or a count of buffers.
     index: u16,
-    /// Which life of a queue pair the work belongs to.
-    life: u16,
+    /// Which generation of a queue pair the work belongs to.
+    generation: u16,
     count: u16,
 }
 
@@ -44,14 +45,17 @@ impl Tag {
 
     #[inline(always)]
     fn id(self) -> u64 {
-        let Self { kind, index, life, count } = self;
-        u64::from(kind) | u64::from(index) << 16 | u64::from(life) << 32 | u64::from(count) << 48
+        let Self { kind, index, generation, count } = self;
+        u64::from(kind)
+            | u64::from(index) << 16
+            | u64::from(generation) << 32
+            | u64::from(count) << 48
     }
 
     #[inline(always)]
     fn of(id: u64) -> Self {
-        let (index, life, count) = ((id >> 16) as u16, (id >> 32) as u16, (id >> 48) as u16);
-        Self { kind: id as u8, index, life, count }
+        let (index, generation, count) = ((id >> 16) as u16, (id >> 32) as u16, (id >> 48) as u16);
+        Self { kind: id as u8, index, generation, count }
     }
 }
 
@@ -148,7 +152,7 @@ impl Adapter {
                 }
                 _ => {
                     if let Some(peer) = queues.rc.completed(tag, completion.status(), protocol) {
-                        protocol.link_failed(peer, Fault::Unreachable, queues);
+                        protocol.conn_failed(peer, Fault::Unreachable, queues);
                     }
                     None
                 }
@@ -157,22 +161,22 @@ impl Adapter {
                 protocol.receive(packet, queues, sink.as_deref_mut());
             }
         }
-        queues.ud.restock(&self.ud_inbox);
-        queues.rc.restock();
+        queues.ud.repost(&self.ud_inbox);
+        queues.rc.repost();
     }
 
-    /// Whether [`tend`](Self::tend) has something to come back to.
+    /// Whether [`check`](Self::check) has something to come back to.
     #[inline]
-    pub fn needs_tending(&self) -> bool {
-        self.queues.ud.is_broken() || self.queues.rc.needs_tending()
+    pub fn needs_checking(&self) -> bool {
+        self.queues.ud.is_broken() || self.queues.rc.needs_checking()
     }
 
     /// Repairs and clears away queue pairs. The completion queue has just been found empty.
-    pub fn tend(&mut self, now: Instant, protocol: &mut Protocol) {
+    pub fn check(&mut self, now: Instant, protocol: &mut Protocol) {
         self.queues.ud.repair(now, &self.ud_inbox);
-        self.queues.rc.bury(now);
+        self.queues.rc.reap(now);
         while let Some(peer) = self.queues.rc.stuck(now) {
-            protocol.link_failed(peer, Fault::TimedOut, &mut self.queues);
+            protocol.conn_failed(peer, Fault::TimedOut, &mut self.queues);
         }
     }
 
@@ -196,12 +200,18 @@ impl Wire for Queues {
         &mut self,
         route: Route,
         header: &Header,
-        card: Option<&Card>,
+        session_header: Option<&SessionHeader>,
         body: &[u8],
     ) -> Result<(), Full> {
         // With no way to the port, the packet is as good as lost.
         let Some(to) = self.routes.handle(&self.port, route) else { return Ok(()) };
-        self.ud.send(to, route.queue_pair, header, card.map_or(&[], Card::as_bytes), body)
+        self.ud.send(
+            to,
+            route.queue_pair,
+            header,
+            session_header.map_or(&[], SessionHeader::as_bytes),
+            body,
+        )
     }
 
     #[inline(always)]
@@ -210,27 +220,27 @@ impl Wire for Queues {
     }
 
     #[inline(always)]
-    fn send_rc(&mut self, link: LinkId, header: &Header, body: &[u8]) -> Result<(), Full> {
-        self.rc.send(link, header, body)
+    fn send_rc(&mut self, conn: ConnId, header: &Header, body: &[u8]) -> Result<(), Full> {
+        self.rc.send(conn, header, body)
     }
 
-    fn open_link(&mut self, peer: Peer) -> Result<(LinkId, LinkEnd), Fault> {
+    fn open_conn(&mut self, peer: Peer) -> Result<(ConnId, ConnEnd), Fault> {
         self.rc.open(peer)
     }
 
-    fn connect_link(&mut self, link: LinkId, route: Route, to: &LinkEnd) -> Result<(), Fault> {
-        self.rc.connect(link, self.routes.path(route), to)
+    fn establish_conn(&mut self, conn: ConnId, route: Route, to: &ConnEnd) -> Result<(), Fault> {
+        self.rc.connect(conn, self.routes.path(route), to)
     }
 
-    fn close_link(&mut self, link: LinkId) -> Vec<Token> {
-        self.rc.close(link)
+    fn close_conn(&mut self, conn: ConnId, cut_short: impl FnMut(Token)) {
+        self.rc.close(conn, cut_short);
     }
 
-    fn is_copying(&self, link: LinkId) -> bool {
-        self.rc.is_copying(link)
+    fn is_copying(&self, conn: ConnId) -> bool {
+        self.rc.is_copying(conn)
     }
 
-    fn obstacle(&mut self, route: Route) -> Option<Fault> {
+    fn local_fault(&mut self, route: Route) -> Option<Fault> {
         // Every silent peer asks, and the kernel is slow to answer.
         self.examined.take_if(|(when, _)| when.elapsed() > Duration::from_millis(500));
         let (_, active) =
@@ -238,8 +248,9 @@ impl Wire for Queues {
         if *active { self.routes.failure(route) } else { Some(Fault::PortDown) }
     }
 
-    fn ends(&self, route: Route) -> (String, String) {
-        let theirs = format!("QP {} of ({})", route.queue_pair, self.routes.address(route));
-        (format!("QP {} of {}", self.ud.number(), self.port.local()), theirs)
+    fn ends(&self, route: Route) -> (impl Display, impl Display) {
+        let address = self.routes.address(route);
+        let ours = from_fn(|f| write!(f, "QP {} of {}", self.ud.number(), self.port.local()));
+        (ours, from_fn(move |f| write!(f, "QP {} of ({address})", route.queue_pair)))
     }
 }

@@ -18,11 +18,11 @@ use zerocopy::IntoBytes;
 
 use super::rdma::{COPY_WORK, Copies, Rdma};
 use super::{SETTLE, Tag, stage};
-use crate::packet::{Header, LinkEnd};
-use crate::protocol::{Full, LinkId, Protocol};
+use crate::packet::{ConnEnd, Header};
+use crate::protocol::{ConnId, Full, Protocol};
 
 const RECEIVES: u32 = 128;
-const RESTOCK: usize = 16;
+const REPOST_BATCH: usize = 16;
 const BUFFERS: u16 = 32;
 /// One stalled peer may not hold every buffer.
 const BUFFERS_EACH: u16 = BUFFERS / 2;
@@ -39,14 +39,14 @@ pub(super) enum Held {
     Nothing,
     Buffer(u16),
     Chunk { _pinned: Registration },
-    Witness,
+    Fence,
 }
 
 // Fields drop in order.
-pub(super) struct Link {
+pub(super) struct Connection {
     pub qp: RcQp,
     pub peer: Peer,
-    pub life: u16,
+    pub generation: u16,
     first_packet: u32,
     /// Work whose place in the queue is not free yet, and how much of it is after the last signal.
     pub outstanding: u32,
@@ -60,7 +60,7 @@ pub(super) struct Link {
 }
 
 // Fields drop in order.
-struct Shared {
+struct Buffers {
     srq: Srq,
     outbox: Pool,
     free: Vec<u16>,
@@ -68,29 +68,29 @@ struct Shared {
 
 // Fields drop in order.
 pub struct Rc {
-    pub(super) links: Slab<Link>,
+    pub(super) conns: Slab<Connection>,
     /// Stopped, but not destroyed yet: some drivers would discard their unpolled completions, and
     /// the shared receive buffers with them.
-    stopped: VecDeque<(Instant, Link)>,
-    shared: Option<Shared>,
+    stopped: VecDeque<(Instant, Connection)>,
+    shared: Option<Buffers>,
     inbox: Arc<OnceLock<Pool>>,
-    spent: Vec<u16>,
+    consumed: Vec<u16>,
     pub rdma: Rdma,
     pub(super) outstanding: u32,
     most_outstanding: u32,
     slots: usize,
-    lives: u16,
-    /// Some link has copies under way, or is broken.
+    generations: u16,
+    /// Some connection has copies under way, or is broken.
     pub(super) watchful: bool,
     warned: bool,
     cq: Cq,
     port: Port,
 }
 
-impl Link {
+impl Connection {
     /// The work that `spans` make. Unless it holds nothing, it is signalled.
     #[inline(always)]
-    pub fn work<'a>(&mut self, index: LinkId, spans: &'a [Span], held: Held) -> Work<'a> {
+    pub fn work<'a>(&mut self, index: ConnId, spans: &'a [Span], held: Held) -> Work<'a> {
         let inline = matches!(held, Held::Nothing);
         self.outstanding += 1;
         self.unsignalled += 1;
@@ -98,7 +98,7 @@ impl Link {
         if signalled {
             self.signals.push_back((std::mem::take(&mut self.unsignalled), held));
         }
-        let id = Tag { kind: Tag::RC_WORK, index, life: self.life, count: 0 }.id();
+        let id = Tag { kind: Tag::RC_WORK, index, generation: self.generation, count: 0 }.id();
         Work { id, spans, signalled, inline }
     }
 }
@@ -121,7 +121,7 @@ impl Rc {
         }
         let room = limits.cq_entries.saturating_sub(taken + RECEIVES + BUSY_WORK);
         let most = (room / (SIGNAL_EVERY + COPY_WORK)).min(limits.queue_pairs.saturating_sub(1));
-        wanted.min(most.min(LinkId::MAX.into()) as usize)
+        wanted.min(most.min(ConnId::MAX.into()) as usize)
     }
 
     pub fn new(
@@ -132,16 +132,16 @@ impl Rc {
         registrar: Registrar,
     ) -> Self {
         Self {
-            links: Slab::new(),
+            conns: Slab::new(),
             stopped: VecDeque::new(),
             shared: None,
             inbox,
-            spent: Vec::new(),
+            consumed: Vec::new(),
             rdma: Rdma::new(registrar, port.limits().message_len),
             outstanding: 0,
             most_outstanding: BUSY_WORK + slots as u32 * SIGNAL_EVERY,
             slots,
-            lives: 0,
+            generations: 0,
             watchful: false,
             warned: false,
             cq: cq.clone(),
@@ -169,25 +169,27 @@ impl Rc {
                 let outbox = Pool::new(&self.port, BUFFERS.into(), PACKET)?;
                 let srq = Srq::new(&self.port, RECEIVES)?;
                 self.inbox.get_or_init(|| inbox);
-                self.spent = (0..RECEIVES as u16).collect();
-                none.insert(Shared { srq, outbox, free: (0..BUFFERS).collect() })
+                self.consumed = (0..RECEIVES as u16).collect();
+                none.insert(Buffers { srq, outbox, free: (0..BUFFERS).collect() })
             }
         };
         let sizes = QueueSizes { sends: DEPTH, receives: 0, spans: 2, inline: 220 };
         let qp = RcQp::new(&self.port, &self.cq, &self.cq, &shared.srq, sizes);
-        self.restock();
+        self.repost();
         qp
     }
 
-    pub fn open(&mut self, peer: Peer) -> Result<(LinkId, LinkEnd), Fault> {
+    pub fn open(&mut self, peer: Peer) -> Result<(ConnId, ConnEnd), Fault> {
+        // Closing a connection must not need memory.
+        self.stopped.try_reserve(self.conns.len() + 1).or(Err(Fault::Exhausted))?;
         let qp = self.make_queue_pair().map_err(|error| self.trouble(&error))?;
         let first_packet = transport::random() as u32;
-        let end = LinkEnd { queue_pair: qp.number().into(), first_packet: first_packet.into() };
-        self.lives = self.lives.wrapping_add(1);
-        let index = self.links.insert(Link {
+        let end = ConnEnd { queue_pair: qp.number().into(), first_packet: first_packet.into() };
+        self.generations = self.generations.wrapping_add(1);
+        let index = self.conns.insert(Connection {
             qp,
             peer,
-            life: self.lives,
+            generation: self.generations,
             first_packet,
             outstanding: 0,
             unsignalled: 0,
@@ -196,34 +198,33 @@ impl Rc {
             broken: false,
             copies: Copies::default(),
         });
-        Ok((index as LinkId, end))
+        Ok((index as ConnId, end))
     }
 
     pub fn connect(
         &mut self,
-        index: LinkId,
+        index: ConnId,
         path: &verbs_device::Route,
-        to: &LinkEnd,
+        to: &ConnEnd,
     ) -> Result<(), Fault> {
-        let Link { qp, first_packet, .. } = &self.links[index.into()];
+        let Connection { qp, first_packet, .. } = &self.conns[index.into()];
         qp.connect(path, to.queue_pair.get(), *first_packet, to.first_packet.get(), RETRY)
             .map_err(|error| self.trouble(&error))
     }
 
-    pub fn close(&mut self, index: LinkId) -> Vec<Token> {
-        let mut link = self.links.remove(index.into());
-        let cut_short = link.copies.abandon();
-        match link.qp.fail() {
-            Ok(()) => self.stopped.push_back((Instant::now(), link)),
-            Err(_) => self.destroy(link),
+    pub fn close(&mut self, index: ConnId, cut_short: impl FnMut(Token)) {
+        let mut conn = self.conns.remove(index.into());
+        conn.copies.abandon().for_each(cut_short);
+        match conn.qp.fail() {
+            Ok(()) => self.stopped.push_back((Instant::now(), conn)),
+            Err(_) => self.destroy(conn),
         }
-        cut_short
     }
 
-    fn destroy(&mut self, link: Link) {
-        self.outstanding -= link.outstanding;
+    fn destroy(&mut self, conn: Connection) {
+        self.outstanding -= conn.outstanding;
         if let Some(shared) = &mut self.shared {
-            shared.free.extend(link.signals.iter().filter_map(|(_, held)| match held {
+            shared.free.extend(conn.signals.iter().filter_map(|(_, held)| match held {
                 Held::Buffer(slot) => Some(slot),
                 _ => None,
             }));
@@ -231,91 +232,94 @@ impl Rc {
     }
 
     /// Destroys the queue pairs whose last completions have been polled.
-    pub fn bury(&mut self, now: Instant) {
-        while let Some((_, link)) = self.stopped.pop_front_if(|(since, _)| now >= *since + SETTLE) {
-            self.destroy(link);
+    pub fn reap(&mut self, now: Instant) {
+        while let Some((_, conn)) = self.stopped.pop_front_if(|(since, _)| now >= *since + SETTLE) {
+            self.destroy(conn);
         }
     }
 
     #[inline]
-    pub fn needs_tending(&self) -> bool {
+    pub fn needs_checking(&self) -> bool {
         self.watchful || !self.stopped.is_empty()
     }
 
-    /// A peer whose link should be given up.
+    /// A peer whose connection should be given up.
     pub fn stuck(&mut self, now: Instant) -> Option<Peer> {
         if !std::mem::take(&mut self.watchful) {
             return None;
         }
-        self.links.iter_mut().find_map(|(_, link)| {
-            self.watchful |= link.broken || link.copies.are_under_way();
-            (link.broken || link.copies.are_stuck(now)).then_some(link.peer)
+        self.conns.iter_mut().find_map(|(_, conn)| {
+            self.watchful |= conn.broken || conn.copies.are_under_way();
+            (conn.broken || conn.copies.are_stuck(now)).then_some(conn.peer)
         })
     }
 
     #[inline(always)]
-    pub fn send(&mut self, index: LinkId, header: &Header, body: &[u8]) -> Result<(), Full> {
-        let link = &mut self.links[index.into()];
-        if link.outstanding >= DEPTH - COPY_WORK || self.outstanding >= self.most_outstanding {
+    pub fn send(&mut self, index: ConnId, header: &Header, body: &[u8]) -> Result<(), Full> {
+        let conn = &mut self.conns[index.into()];
+        if conn.outstanding >= DEPTH - COPY_WORK || self.outstanding >= self.most_outstanding {
             return Err(Full::Rc);
         }
         let mut spans = [Span::unregistered(header.as_bytes()), Span::unregistered(body)];
-        let work = if size_of::<Header>() + body.len() <= link.qp.sizes().inline as usize {
-            link.work(index, &spans, Held::Nothing)
+        let work = if size_of::<Header>() + body.len() <= conn.qp.sizes().inline as usize {
+            conn.work(index, &spans, Held::Nothing)
         } else {
-            let shared = self.shared.as_mut().filter(|_| link.buffers < BUFFERS_EACH);
-            let Shared { outbox, free, .. } = shared.ok_or(Full::Rc)?;
+            let shared = self.shared.as_mut().filter(|_| conn.buffers < BUFFERS_EACH);
+            let Buffers { outbox, free, .. } = shared.ok_or(Full::Rc)?;
             let slot = free.pop().ok_or(Full::Rc)?;
-            link.buffers += 1;
+            conn.buffers += 1;
             spans[0] = stage(outbox, slot.into(), [header.as_bytes(), body]);
-            link.work(index, &spans[..1], Held::Buffer(slot))
+            conn.work(index, &spans[..1], Held::Buffer(slot))
         };
         self.outstanding += 1;
         // SAFETY: a staged packet keeps its buffer until it completes or the queue pair is gone.
-        if unsafe { link.qp.send(work) }.is_err() {
-            (link.broken, self.watchful) = (true, true);
+        if unsafe { conn.qp.send(work) }.is_err() {
+            (conn.broken, self.watchful) = (true, true);
         }
         Ok(())
     }
 
-    /// Takes in a send's or a chunk's completion. Returns the peer if its link has failed.
+    /// Takes in a send's or a chunk's completion. Returns the peer if its connection has failed.
     pub fn completed(&mut self, tag: Tag, status: Status, protocol: &mut Protocol) -> Option<Peer> {
-        let link = self.links.get_mut(tag.index.into()).filter(|link| link.life == tag.life)?;
-        if !status.is_success() || link.broken {
-            log::debug!("RC queue pair {} is given up: {status}", link.qp.number());
-            return Some(link.peer);
+        let conn = self
+            .conns
+            .get_mut(tag.index.into())
+            .filter(|conn| conn.generation == tag.generation)?;
+        if !status.is_success() || conn.broken {
+            log::debug!("RC queue pair {} is given up: {status}", conn.qp.number());
+            return Some(conn.peer);
         }
-        let (count, held) = link.signals.pop_front()?;
-        link.outstanding -= count;
+        let (count, held) = conn.signals.pop_front()?;
+        conn.outstanding -= count;
         self.outstanding -= count;
         match held {
             Held::Nothing => {}
             Held::Buffer(slot) => {
-                link.buffers -= 1;
+                conn.buffers -= 1;
                 self.shared.as_mut()?.free.push(slot);
             }
             chunk @ Held::Chunk { .. } => {
                 drop(chunk);
-                link.copies.chunk_done();
-                self.pump(tag.index, protocol);
+                conn.copies.chunk_done();
+                self.progress_copies(tag.index, protocol);
             }
-            Held::Witness => {
-                link.copies.work_done();
-                self.pump(tag.index, protocol);
+            Held::Fence => {
+                conn.copies.work_done();
+                self.progress_copies(tag.index, protocol);
             }
         }
         None
     }
 
-    /// A receive buffer is ours again. It stays untouched until [`restock`](Self::restock).
+    /// A receive buffer is ours again. It stays untouched until [`repost`](Self::repost).
     #[inline(always)]
     pub fn received(&mut self, tag: Tag) {
-        self.spent.push(tag.index);
+        self.consumed.push(tag.index);
     }
 
     #[inline(always)]
-    pub fn restock(&mut self) {
-        if self.spent.len() >= RESTOCK {
+    pub fn repost(&mut self) {
+        if self.consumed.len() >= REPOST_BATCH {
             self.post_receives();
         }
     }
@@ -323,13 +327,13 @@ impl Rc {
     #[inline(never)]
     fn post_receives(&mut self) {
         let (Some(shared), Some(inbox)) = (&self.shared, self.inbox.get()) else { return };
-        let buffers = self.spent.drain(..).map(|index| {
-            let tag = Tag { kind: Tag::RC_RECEIVE, index, life: 0, count: 0 };
+        let buffers = self.consumed.drain(..).map(|index| {
+            let tag = Tag { kind: Tag::RC_RECEIVE, index, generation: 0, count: 0 };
             (tag.id(), inbox.span(index.into(), PACKET))
         });
         // SAFETY: a slot is read only between its completion and its return here.
         if let Err(error) = unsafe { shared.srq.receive(buffers) } {
-            // Links stall without buffers, and their peers move back to UD.
+            // Connections stall without buffers, and their peers move back to UD.
             self.trouble(&error);
         }
     }

@@ -3,6 +3,7 @@
 
 use std::time::{Duration, Instant};
 
+use platform::heap;
 use rustc_hash::FxHashMap;
 use transport::Fault;
 use verbs_device::{AddressHandle, Port, PortAddress};
@@ -30,6 +31,10 @@ pub struct Routes {
 impl Routes {
     pub fn find(&mut self, port: &Port, to: &Location) -> Result<Route, Fault> {
         let address = PortAddress::parse(&to.port).ok().flatten().ok_or(Fault::BadAddress)?;
+        if !self.places.contains_key(&address) {
+            let reserved = self.places.try_reserve(1).and(self.known.try_reserve(1));
+            reserved.ok().filter(|()| heap::has_room()).ok_or(Fault::Exhausted)?;
+        }
         let place = self.places.entry(address).or_insert_with(|| {
             let path = verbs_device::route(port.local(), &address);
             let path = path.inspect_err(|mismatch| log::error!("{mismatch}")).ok()?;

@@ -20,7 +20,7 @@ const SENDS: u32 = 128;
 pub const COMPLETIONS: u32 = RECEIVES + SENDS;
 /// Buffers for packets that do not go inline. It divides the range of the counters below.
 const BUFFERS: u16 = 64;
-const RESTOCK: usize = 32;
+const REPOST_BATCH: usize = 32;
 const QKEY: u32 = u32::from_be_bytes(*b"rsml");
 
 /// Sends, and those of them that took a buffer.
@@ -51,9 +51,9 @@ pub struct Ud {
     signalled: Count,
     completed: Count,
     /// Receive buffers that are ours again, and how many of them are worth posting.
-    spent: Vec<u16>,
-    restock: usize,
-    life: u16,
+    consumed: Vec<u16>,
+    repost: usize,
+    generation: u16,
     /// When the queue pair failed. Soft-RoCE fails it for a send while the link is down.
     broken: Option<Instant>,
 }
@@ -75,9 +75,9 @@ impl Ud {
             posted: Count::default(),
             signalled: Count::default(),
             completed: Count::default(),
-            spent: (0..receives as u16).collect(),
-            restock: RESTOCK.min(inbox.slots().div_ceil(8)),
-            life: 0,
+            consumed: (0..receives as u16).collect(),
+            repost: REPOST_BATCH.min(inbox.slots().div_ceil(8)),
+            generation: 0,
             broken: None,
         };
         ud.post_receives(inbox).map(|()| ud)
@@ -93,21 +93,21 @@ impl Ud {
         to: &AddressHandle,
         queue_pair: u32,
         header: &Header,
-        card: &[u8],
+        session_header: &[u8],
         body: &[u8],
     ) -> std::result::Result<(), Full> {
         if self.broken.is_some() {
             return Ok(());
         }
         let busy = self.posted.since(self.completed);
-        let inline = card.is_empty() && size_of::<Header>() + body.len() <= self.inline;
+        let inline = session_header.is_empty() && size_of::<Header>() + body.len() <= self.inline;
         if busy.sends >= self.depth || (!inline && busy.buffers >= BUFFERS) {
             return Err(Full::Ud);
         }
         let mut spans = [Span::unregistered(header.as_bytes()), Span::unregistered(body)];
         if !inline {
             let slot = usize::from(self.posted.buffers % BUFFERS);
-            spans[0] = stage(&mut self.outbox, slot, [header.as_bytes(), card, body]);
+            spans[0] = stage(&mut self.outbox, slot, [header.as_bytes(), session_header, body]);
             self.posted.buffers = self.posted.buffers.wrapping_add(1);
         }
         self.posted.sends = self.posted.sends.wrapping_add(1);
@@ -121,7 +121,7 @@ impl Ud {
             self.tiny_left = until_signal.min(self.depth - 1 - busy.sends);
         }
         let Count { sends: count, buffers: index } = self.posted;
-        let id = Tag { kind: Tag::UD_SEND, index, life: self.life, count }.id();
+        let id = Tag { kind: Tag::UD_SEND, index, generation: self.generation, count }.id();
         let spans = &spans[..if inline && !body.is_empty() { 2 } else { 1 }];
         // SAFETY: address handles outlive the queue pair, and a staged packet keeps its buffer
         // until a completion has passed it.
@@ -143,7 +143,7 @@ impl Ud {
         self.tiny_left = left;
         self.posted.sends = self.posted.sends.wrapping_add(1);
         // Only a failure completes it, and then the counts start afresh.
-        let id = Tag { kind: Tag::UD_SEND, index: 0, life: self.life, count: 0 };
+        let id = Tag { kind: Tag::UD_SEND, index: 0, generation: self.generation, count: 0 };
         // SAFETY: address handles outlive the queue pair, and `tiny_left` is 0 unless these fit.
         if let Err(error) = unsafe { self.qp.send_inline(to, queue_pair, id.id(), packet) } {
             self.fail(&error);
@@ -159,7 +159,7 @@ impl Ud {
 
     #[inline(always)]
     pub fn sent(&mut self, tag: Tag, status: Status) {
-        if tag.life == self.life {
+        if tag.generation == self.generation {
             self.completed = Count { sends: tag.count, buffers: tag.index };
             if !status.is_success() {
                 self.fail(&status);
@@ -167,13 +167,13 @@ impl Ud {
         }
     }
 
-    /// How much a receive took. Its buffer stays untouched until [`restock`](Self::restock).
+    /// How much a receive took. Its buffer stays untouched until [`repost`](Self::repost).
     #[inline(always)]
     pub fn received(&mut self, tag: Tag, completion: &Completion) -> Option<usize> {
-        if tag.life != self.life {
+        if tag.generation != self.generation {
             return None;
         }
-        self.spent.push(tag.index);
+        self.consumed.push(tag.index);
         let len = completion.received();
         if len.is_none() {
             self.fail(&completion.status());
@@ -182,8 +182,8 @@ impl Ud {
     }
 
     #[inline(always)]
-    pub fn restock(&mut self, inbox: &Pool) {
-        if self.spent.len() >= self.restock
+    pub fn repost(&mut self, inbox: &Pool) {
+        if self.consumed.len() >= self.repost
             && self.broken.is_none()
             && let Err(error) = self.post_receives(inbox)
         {
@@ -193,8 +193,8 @@ impl Ud {
 
     #[inline(never)]
     fn post_receives(&mut self, inbox: &Pool) -> Result<()> {
-        let buffers = self.spent.drain(..).map(|index| {
-            let tag = Tag { kind: Tag::UD_RECEIVE, index, life: self.life, count: 0 };
+        let buffers = self.consumed.drain(..).map(|index| {
+            let tag = Tag { kind: Tag::UD_RECEIVE, index, generation: self.generation, count: 0 };
             (tag.id(), inbox.span(index.into(), inbox.slot_len()))
         });
         // SAFETY: a slot is read only between its completion and its return here.
@@ -219,10 +219,10 @@ impl Ud {
         if self.broken.take_if(|since| now >= *since + SETTLE).is_none() {
             return;
         }
-        self.life = self.life.wrapping_add(1);
+        self.generation = self.generation.wrapping_add(1);
         (self.signalled, self.completed) = (self.posted, self.posted);
-        self.spent.clear();
-        self.spent.extend(0..inbox.slots() as u16);
+        self.consumed.clear();
+        self.consumed.extend(0..inbox.slots() as u16);
         if let Err(error) = self.qp.restart().and_then(|()| self.post_receives(inbox)) {
             self.fail(&error);
         }

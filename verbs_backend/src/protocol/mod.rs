@@ -7,7 +7,7 @@
 //!
 //! Work is found through lists of the peers that have some, never by looking at all peers.
 
-mod link;
+mod promotion;
 mod receive;
 mod send;
 mod session;
@@ -20,16 +20,16 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
-use transport::{Fault, Identity, Limits, MAX_FRAME, MAX_HEAD, Peer, Sink, Token};
+use transport::{CopyUse, Fault, Flow, Identity, Limits, MAX_FRAME, MAX_HEAD, Peer, Sink, Token};
 use zerocopy::FromZeros;
 
-pub use wire::{Full, LinkId, Route, TINY_PACKET, Wire};
+pub use wire::{ConnId, Full, Route, TINY_PACKET, Wire};
 
-use crate::packet::{Body, Card, Header, Location, Session, VERSION, flag};
-use link::{Linking, Links};
-use receive::{Crowd, Inbound};
+use crate::packet::{Body, Header, Location, Session, SessionHeader, VERSION, flag};
+use promotion::{Connections, Promotion};
+use receive::{Credits, Inbound};
 use send::Outbound;
-use session::{Graves, State};
+use session::{State, TimeWait};
 use store::Store;
 use timer::{Timer, Timers};
 
@@ -66,12 +66,13 @@ pub struct Counters {
 }
 
 /// What waits for the application to poll.
+#[derive(Clone, Copy)]
 enum Event {
     Met(Peer),
     Frame(Peer, store::Id),
     Done(Token),
     Refused(Token),
-    Lost(Peer, Fault),
+    Lost(Peer),
 }
 
 /// All that is known about one peer.
@@ -79,11 +80,14 @@ struct Remote {
     who: Identity,
     route: Route,
     state: State,
+    /// Why it is [`State::Lost`].
+    cause: Fault,
     /// Our generation for the session.
     generation: u32,
     /// The peer's name for the session.
     theirs: Session,
-    /// The peer has shown that it knows our name for the session, so it needs no more cards.
+    /// The peer has shown that it knows our name for the session, so it needs no more session
+    /// headers.
     confirmed: bool,
     /// It is on [`Protocol::ready`].
     ready: bool,
@@ -92,7 +96,7 @@ struct Remote {
     outbound: Outbound,
     inbound: Inbound,
     timer: Timer,
-    linking: Linking,
+    promotion: Promotion,
 }
 
 pub struct Protocol {
@@ -101,18 +105,22 @@ pub struct Protocol {
     peers: Slab<Remote>,
     handles: FxHashMap<Identity, Peer>,
     generations: u32,
-    graves: Graves,
+    time_wait: TimeWait,
     store: Store,
     /// The bytes of all frames that await an acknowledgement.
     unacked_bytes: usize,
     events: VecDeque<Event>,
+    /// The RDMA copies under way.
+    copies: usize,
     /// A peer that refused a frame has room again.
     room: bool,
+    /// There was no memory for the event of a peer that is lost.
+    has_unlisted_losses: bool,
     /// Peers that have something to send at the next flush.
     ready: VecDeque<Peer>,
     timers: Timers,
-    crowd: Crowd,
-    links: Links,
+    credits: Credits,
+    conns: Connections,
     closing: bool,
     /// How many peers a close still waits for.
     leaving: usize,
@@ -126,8 +134,8 @@ fn before(a: u32, b: u32) -> bool {
 }
 
 impl Config {
-    fn card(&self, peer: Peer, generation: u32) -> Card {
-        Card {
+    fn session_header(&self, peer: Peer, generation: u32) -> SessionHeader {
+        SessionHeader {
             endpoint: self.who.endpoint.into(),
             context: self.who.context.into(),
             session: Session { slot: peer.0.into(), generation: generation.into() },
@@ -139,13 +147,13 @@ impl Config {
 impl Remote {
     /// The header of the next packet, which reports all that has arrived.
     #[inline(always)]
-    fn header(&self, kind: u8, flags: u8, sequence: u32, crowd: &Crowd) -> Header {
+    fn header(&self, kind: u8, flags: u8, sequence: u32, credits: &Credits) -> Header {
         Header {
             version: VERSION,
             kind,
             flags,
-            window: self.inbound.grant(crowd, self.segment),
-            epoch: self.linking.epoch.into(),
+            credit: self.inbound.credit(credits, self.segment),
+            epoch: self.promotion.epoch.into(),
             lag: self.inbound.lag().into(),
             to: self.who.endpoint.into(),
             session: self.theirs,
@@ -178,15 +186,17 @@ impl Protocol {
             peers: Slab::new(),
             handles: FxHashMap::default(),
             generations: 0,
-            graves: Graves::default(),
+            time_wait: TimeWait::default(),
             store: Store::new(),
             unacked_bytes: 0,
             events: VecDeque::new(),
+            copies: 0,
             room: false,
+            has_unlisted_losses: false,
             ready: VecDeque::new(),
             timers: Timers::new(config.who.endpoint),
-            crowd: Crowd::new(config.receive_buffers),
-            links: Links::default(),
+            credits: Credits::new(config.receive_buffers),
+            conns: Connections::default(),
             closing: false,
             leaving: 0,
             counters: Counters::default(),
@@ -205,45 +215,65 @@ impl Protocol {
     #[inline]
     pub fn limits(&self, peer: Peer) -> Limits {
         let remote = &self.peers[peer.index()];
-        let (most, on_rc) = (MAX_FRAME - MAX_HEAD, remote.linking.up().is_some());
+        let (most, on_rc) = (MAX_FRAME - MAX_HEAD, remote.promotion.up().is_some());
         let whole = on_rc || !self.config.ud_data;
         let chunk = if whole { most } else { usize::from(remote.segment) - MAX_HEAD };
-        Limits {
-            chunk,
-            long_chunk: chunk,
-            long_from: 0,
-            eager: most,
-            prefix: 0,
-            prefer_copy: on_rc,
-        }
+        let copy = if on_rc { CopyUse::Preferred } else { CopyUse::Never };
+        Limits { chunk, long_chunk: chunk, eager: most, prefix: 0, copy }
+    }
+
+    /// Whether there is memory for one more event, beside one for each buffer and each copy.
+    #[inline]
+    fn reserve_event(&mut self) -> bool {
+        self.events.try_reserve(self.store.size() + self.copies + 1).is_ok()
     }
 
     /// Whether [`deliver`](Self::deliver) has anything to report.
     #[inline(always)]
     pub fn has_news(&self) -> bool {
-        self.room || !self.events.is_empty()
+        self.room || self.has_unlisted_losses || !self.events.is_empty()
     }
 
-    /// Reports a batch of what has been kept for the application. Flush afterwards.
-    pub fn deliver(&mut self, sink: &mut impl Sink) {
-        self.room = false;
+    /// Reports a batch of what has been kept for the application, and says whether that was
+    /// anything. Flush afterwards.
+    pub fn deliver(&mut self, sink: &mut impl Sink) -> bool {
+        let mut any = std::mem::take(&mut self.room);
         for _ in 0..EVENT_BATCH {
-            match self.events.pop_front() {
-                None => break,
-                Some(Event::Met(peer)) => {
+            let Some(event) = self.events.front().copied().or_else(|| self.unlisted_loss()) else {
+                break;
+            };
+            let mut flow = Flow::Continue;
+            match event {
+                Event::Met(peer) => {
                     let remote = &mut self.peers[peer.index()];
-                    remote.inbound.met = true;
-                    sink.met(peer, remote.who);
+                    remote.inbound.met = sink.met(peer, remote.who).is_ok();
+                    flow = if remote.inbound.met { flow } else { Flow::Decline };
                 }
-                Some(Event::Frame(peer, parcel)) => self.deliver_kept(peer, parcel, sink),
-                Some(Event::Done(token)) => sink.done(token),
-                Some(Event::Refused(token)) => sink.refused(token),
-                Some(Event::Lost(peer, cause)) => {
-                    self.handles.remove(&self.peers.remove(peer.index()).who);
+                Event::Frame(peer, buffer) => flow = self.deliver_kept(peer, buffer, sink),
+                Event::Done(token) => sink.done(token),
+                Event::Refused(token) => sink.refused(token),
+                Event::Lost(peer) => {
+                    let Remote { who, cause, .. } = self.peers.remove(peer.index());
+                    self.handles.remove(&who);
                     sink.lost(peer, cause);
                 }
             }
+            if flow != Flow::Decline {
+                self.events.pop_front();
+                any = true;
+            }
+            if flow != Flow::Continue {
+                break;
+            }
         }
+        any
+    }
+
+    fn unlisted_loss(&mut self) -> Option<Event> {
+        let mut peers = self.peers.iter().take_while(|_| self.has_unlisted_losses);
+        let lost = peers.find(|(_, remote)| remote.state == State::Lost);
+        self.has_unlisted_losses = lost.is_some();
+        lost.map(|(index, _)| Event::Lost(Peer(index as u32)))
     }
 
     /// Sends what receiving, delivering and the timers have made due. Call it after each batch,
@@ -272,7 +302,7 @@ impl Protocol {
     }
 
     fn serve(&mut self, peer: Peer, wire: &mut impl Wire) -> Result<(), Full> {
-        if self.peers[peer.index()].linking.wanted {
+        if self.peers[peer.index()].promotion.wanted {
             self.promote(peer, wire);
         }
         let data = self.transmit(peer, wire);
@@ -280,7 +310,7 @@ impl Protocol {
             self.acknowledge(peer, None, wire)?;
         }
         if self.closing {
-            self.take_leave(peer, wire)?;
+            self.send_bye(peer, wire)?;
         }
         data
     }
@@ -290,11 +320,11 @@ impl Protocol {
         let remote = &mut self.peers[peer.index()];
         // What a peer must be able to refuse, even if it has forgotten us, says who we are.
         let signed = !remote.confirmed || matches!(body, Body::Probe(_) | Body::Bye);
-        let card = signed.then(|| self.config.card(peer, remote.generation));
+        let session_header = signed.then(|| self.config.session_header(peer, remote.generation));
         let mut space = FromZeros::new_zeroed();
         let (kind, bytes) = body.encode(&mut space);
-        let header = remote.header(kind, if signed { flag::CARD } else { 0 }, 0, &self.crowd);
-        wire.send_ud(remote.route, &header, card.as_ref(), bytes)?;
+        let header = remote.header(kind, if signed { flag::SESSION } else { 0 }, 0, &self.credits);
+        wire.send_ud(remote.route, &header, session_header.as_ref(), bytes)?;
         remote.inbound.reported();
         self.counters.ud_packets += 1;
         Ok(())

@@ -1,16 +1,17 @@
-//! The receiving half of a stream: ordering, reassembly, grants and acknowledgements.
+//! The receiving half of a stream: ordering, reassembly, credits and acknowledgements.
 //!
 //! A frame that is whole, in order and awaited by a polling application is lent straight from the
 //! receive buffer. Anything else is copied, so that the buffer can always go back at once.
 
-use transport::{Fault, MAX_FRAME, Peer, Sink};
+use platform::heap;
+use transport::{Fault, Flow, MAX_FRAME, Peer, Sink};
 
 use super::send::MAX_WINDOW;
 use super::store::{self, List, NONE, Store};
 use super::{Event, Full, Protocol, State, Wire, before};
 use crate::packet::{Body, FIRST_SEQUENCE, Header, Packet, Probe, flag};
 
-/// Grants stop when this much from one peer waits for the application.
+/// Credits stop when this much from one peer waits for the application.
 const BACKLOG: u32 = 1 << 20;
 /// What a waiting frame counts for, besides its bytes.
 const FRAME_COST: u32 = 64;
@@ -40,7 +41,7 @@ pub struct Inbound {
 }
 
 /// Shares the receive queue among those who have sent lately.
-pub struct Crowd {
+pub struct Credits {
     /// A quarter of the queue is held back for newcomers and acknowledgements.
     buffers: u32,
     round: u16,
@@ -52,12 +53,13 @@ pub struct Crowd {
     backlog: u32,
 }
 
-impl Crowd {
+impl Credits {
     pub fn new(receive_buffers: usize) -> Self {
         let buffers = (receive_buffers * 3 / 4).max(1) as u32;
-        let mut crowd = Self { buffers, round: 0, left: 0, senders: 0, share: 0, backlog: BACKLOG };
-        crowd.next_round();
-        crowd
+        let mut credits =
+            Self { buffers, round: 0, left: 0, senders: 0, share: 0, backlog: BACKLOG };
+        credits.next_round();
+        credits
     }
 
     #[inline(always)]
@@ -99,12 +101,12 @@ impl Inbound {
     };
 
     #[inline(always)]
-    pub fn grant(&self, crowd: &Crowd, segment: u16) -> u8 {
+    pub fn credit(&self, credits: &Credits, segment: u16) -> u8 {
         if self.backlog == 0 {
-            return crowd.share;
+            return credits.share;
         }
-        let room = crowd.backlog.saturating_sub(self.backlog) / (u32::from(segment) + FRAME_COST);
-        room.min(crowd.share.into()) as u8
+        let room = credits.backlog.saturating_sub(self.backlog) / (u32::from(segment) + FRAME_COST);
+        room.min(credits.share.into()) as u8
     }
 
     #[inline(always)]
@@ -132,9 +134,9 @@ impl Inbound {
 }
 
 impl Protocol {
-    /// While the heap is short, peers whose frames are waiting are granted no more.
+    /// While the heap is short, peers whose frames are waiting get no more credit.
     pub fn set_short_of_memory(&mut self, short: bool) {
-        self.crowd.backlog = if short { 0 } else { BACKLOG };
+        self.credits.backlog = if short { 0 } else { BACKLOG };
     }
 
     /// Takes in a packet from either carrier. With no `sink`, frames are kept for
@@ -149,7 +151,7 @@ impl Protocol {
         }
         let remote = &mut self.peers[peer.index()];
         remote.timer.hear();
-        let same_epoch = header.epoch == remote.linking.epoch;
+        let same_epoch = header.epoch == remote.promotion.epoch;
         let current = self.on_report(peer, header);
         if !same_epoch {
             self.on_epoch(peer, header.epoch.get(), wire);
@@ -173,7 +175,7 @@ impl Protocol {
                 }
                 if let Some(probe) = answers {
                     self.peers[peer.index()].timer.measure(probe.time.get(), self.now);
-                    self.check_link(peer, probe, wire);
+                    self.check_conn(peer, probe, wire);
                 }
             }
             Body::Probe(probe) => {
@@ -209,8 +211,8 @@ impl Protocol {
         let remote = &mut self.peers[peer.index()];
         let segments = remote.segments(data.len());
         let inbound = &mut remote.inbound;
-        remote.linking.active_at = self.now;
-        self.crowd.count(&mut inbound.round);
+        remote.promotion.active_at = self.now;
+        self.credits.count(&mut inbound.round);
         inbound.owed = inbound.owed.saturating_add(1);
         let direct = header.sequence == inbound.expected
             && header.flags & flag::LAST != 0
@@ -218,15 +220,15 @@ impl Protocol {
             && inbound.processed == inbound.expected
             && inbound.early.is_empty()
             && inbound.met;
-        let mut prompt = header.flags & flag::PROMPT != 0 || inbound.owed >= self.crowd.share;
-        let remote = match sink {
-            Some(sink) if direct => {
-                sink.frame(peer, data);
+        let mut prompt = header.flags & flag::PROMPT != 0 || inbound.owed >= self.credits.share;
+        let is_taken = direct && sink.is_some_and(|sink| sink.frame(peer, data) != Flow::Decline);
+        let remote = match is_taken {
+            true => {
                 inbound.expected = inbound.expected.wrapping_add(segments);
                 inbound.processed = inbound.expected;
                 remote
             }
-            _ => {
+            false => {
                 match self.keep(peer, header, data) {
                     Ok(in_order) => prompt |= !in_order,
                     Err(cause) => return self.give_up(peer, cause, wire),
@@ -255,11 +257,15 @@ impl Protocol {
         for (place, bytes) in (0..).zip(data.chunks(segment)) {
             let sequence = header.sequence.get().wrapping_add(place);
             let flags = if place + 1 == segments { header.flags } else { 0 };
+            let has_memory = self.reserve_segment(peer, bytes.len());
             let inbound = &mut self.peers[peer.index()].inbound;
             if before(sequence, inbound.expected) {
                 continue;
             }
-            if sequence.wrapping_sub(inbound.expected) >= HORIZON || inbound.backlog > 2 * BACKLOG {
+            if sequence.wrapping_sub(inbound.expected) >= HORIZON
+                || inbound.backlog > 2 * BACKLOG
+                || !has_memory
+            {
                 self.drop_packet();
                 return Ok(false);
             }
@@ -267,13 +273,22 @@ impl Protocol {
                 self.assemble(peer, bytes, flags)?;
                 self.assemble_early(peer)?;
             } else if self.store.iter(inbound.early).all(|held| held.start != sequence) {
-                let (id, parcel) = self.store.take();
-                parcel.bytes.extend_from_slice(bytes);
-                (parcel.start, parcel.flags) = (sequence, flags);
+                let (id, buffer) = self.store.take();
+                buffer.bytes.extend_from_slice(bytes);
+                (buffer.start, buffer.flags) = (sequence, flags);
                 self.store.insert(&mut inbound.early, id, |held| before(sequence, held.start));
             }
         }
         Ok(in_order)
+    }
+
+    /// Whether there is memory to keep a segment, and to assemble those that came early.
+    fn reserve_segment(&mut self, peer: Peer, len: usize) -> bool {
+        let Inbound { partial, early, .. } = self.peers[peer.index()].inbound;
+        (partial == NONE || self.store[partial].bytes.try_reserve(len).is_ok())
+            && self.store.reserve(len)
+            && self.reserve_event()
+            && (early.is_empty() || heap::has_room())
     }
 
     fn assemble_early(&mut self, peer: Peer) -> Result<(), Fault> {
@@ -315,11 +330,14 @@ impl Protocol {
         Ok(())
     }
 
-    pub(super) fn deliver_kept(&mut self, peer: Peer, id: store::Id, sink: &mut impl Sink) {
+    pub(super) fn deliver_kept(&mut self, peer: Peer, id: store::Id, sink: &mut impl Sink) -> Flow {
         let (remote, frame) = (&mut self.peers[peer.index()], &self.store[id]);
-        sink.frame(peer, &frame.bytes);
+        let flow = sink.frame(peer, &frame.bytes);
+        if flow == Flow::Decline {
+            return flow;
+        }
         let inbound = &mut remote.inbound;
-        let throttled = inbound.backlog > self.crowd.backlog / 2;
+        let throttled = inbound.backlog > self.credits.backlog / 2;
         inbound.backlog -= frame.bytes.len() as u32 + FRAME_COST;
         inbound.processed = frame.end;
         if (throttled || frame.flags & flag::PROMPT != 0) && remote.state != State::Lost {
@@ -327,6 +345,7 @@ impl Protocol {
             remote.make_ready(peer, &mut self.ready);
         }
         self.store.release(id);
+        flow
     }
 
     /// Drops all that waits for an application that has closed, which opens every window.

@@ -3,6 +3,7 @@
 //! A segment is resent only on evidence: something sent after it has arrived, be that another
 //! segment or a probe. A peer that is merely slow costs probes, never data.
 
+use platform::copy;
 use transport::{Again, MAX_HEAD, Notify, Path, Peer};
 use zerocopy::{Immutable, IntoBytes};
 
@@ -10,9 +11,9 @@ use super::store::{self, List, NONE};
 use super::{Event, Full, Protocol, State, TINY_PACKET, Wire, before};
 use crate::packet::{FIRST_SEQUENCE, Header, Probe, flag, kind};
 
-/// The most segments that a receiver grants, which is what one acknowledgement can describe.
+/// The most segments that a receiver allows, which is what one acknowledgement can describe.
 pub const MAX_WINDOW: u8 = 64;
-/// What may be sent by UD without a recent grant.
+/// What may be sent by UD without a recent credit.
 const FIRST_WINDOW: u8 = 4;
 /// Loss halves the window, but not below this: a smaller one would lose whole flights.
 const LEAST_PACE: u8 = 8;
@@ -23,7 +24,7 @@ const QUEUE_BYTES: usize = 8 << 20;
 /// An adapter acknowledges each RC send with a packet of its own, which doubles what a message of
 /// up to this length costs. Our acknowledgements on UD are shared by many.
 const SHORT: usize = 256 + MAX_HEAD;
-/// The longest frame that `send_at_once` takes.
+/// The longest frame that `send_tiny` takes.
 const TINY: usize = TINY_PACKET - size_of::<Header>();
 
 /// `acked <= sent <= next`, in the order of sequence numbers.
@@ -48,7 +49,7 @@ pub struct Outbound {
     asked: u32,
     /// While RC is up, the segments in flight from here on went by it, and earlier ones by UD.
     rc_from: u32,
-    granted: u8,
+    credit: u8,
     /// The window that the network has borne.
     pace: u8,
     refused: bool,
@@ -73,7 +74,7 @@ impl Outbound {
         resends: 0,
         asked: FIRST_SEQUENCE,
         rc_from: FIRST_SEQUENCE,
-        granted: FIRST_WINDOW,
+        credit: FIRST_WINDOW,
         pace: MAX_WINDOW,
         refused: false,
     };
@@ -109,13 +110,13 @@ impl Outbound {
 
     #[inline(always)]
     fn window(&self) -> u32 {
-        self.granted.min(self.pace).into()
+        self.credit.min(self.pace).into()
     }
 
-    /// After a pause, an old grant says nothing of today's buffers.
+    /// After a pause, an old credit says nothing of today's buffers.
     #[inline(always)]
-    fn forget_grant(&mut self) {
-        self.granted = self.granted.min(FIRST_WINDOW);
+    fn forget_credit(&mut self) {
+        self.credit = self.credit.min(FIRST_WINDOW);
     }
 
     /// Whether a segment that ends at `end` fills the window far enough to ask for news.
@@ -157,12 +158,14 @@ impl Protocol {
         notify: Notify,
         wire: &mut impl Wire,
     ) -> Result<Path, Again> {
-        let remote = &mut self.peers[to.index()];
         let len = head.len() + body.len();
+        let has_memory = self.store.reserve(len) && (notify == Notify::No || self.reserve_event());
+        let remote = &mut self.peers[to.index()];
         let segments = remote.segments(len);
         let out = &mut remote.outbound;
         let queued = out.next.wrapping_sub(out.acked);
         if queued >= QUEUE_SEGMENTS
+            || !has_memory
             || (self.unacked_bytes > QUEUE_BYTES && queued != 0)
             || remote.state == State::Lost
         {
@@ -172,25 +175,26 @@ impl Protocol {
 
         // A frame with no body may announce the end of an RDMA write, and so has to follow it.
         let short = self.config.ud_data && segments == 1 && len <= SHORT && !body.is_empty();
-        let (id, parcel) = self.store.take();
-        parcel.bytes.reserve_exact(len.next_multiple_of(64));
-        parcel.bytes.extend_from_slice(head);
-        parcel.bytes.extend_from_slice(body);
-        parcel.start = out.next;
+        let (id, buffer) = self.store.take();
+        buffer.bytes.extend_from_slice(head);
+        buffer.bytes.extend_from_slice(body);
+        buffer.start = out.next;
         out.next = out.next.wrapping_add(segments);
-        (parcel.end, parcel.notify, parcel.short) = (out.next, notify, short);
+        (buffer.end, buffer.notify, buffer.short) = (out.next, notify, short);
         self.store.push(&mut out.frames, id);
         self.unacked_bytes += len;
         if out.unsent == NONE {
             out.unsent = id;
         }
 
-        let on_rc = remote.linking.up().is_some() && !(short && out.rc_is_empty());
+        let on_rc = remote.promotion.up().is_some() && !(short && out.rc_is_empty());
         if self.timers.start(to, &mut remote.timer) && !on_rc {
-            out.forget_grant();
+            out.forget_credit();
         }
-        remote.linking.active_at = self.now;
-        if remote.linking.up().is_none() && remote.linking.warm(segments, self.config.ud_data) {
+        remote.promotion.active_at = self.now;
+        if remote.promotion.up().is_none()
+            && remote.promotion.count_traffic(segments, self.config.ud_data)
+        {
             remote.make_ready(to, &mut self.ready);
         }
         if self.transmit(to, wire).is_err() {
@@ -202,10 +206,10 @@ impl Protocol {
     /// [`send`](Self::send) for a tiny frame that wants no news, if it can go by UD now,
     /// to a peer that knows us. The packet leaves first, and is then kept in case it is lost.
     #[inline(always)]
-    pub fn send_at_once<const N: usize>(
+    pub fn send_tiny(
         &mut self,
         to: Peer,
-        head: &[u8; N],
+        head: &[u8],
         body: &[u8],
         wire: &mut impl Wire,
     ) -> Option<()> {
@@ -213,7 +217,7 @@ impl Protocol {
         #[repr(C)]
         struct Tiny(Header, [u8; TINY]);
 
-        let (remote, len) = (self.peers.get_mut(to.index())?, N + body.len());
+        let (remote, len) = (self.peers.get_mut(to.index())?, head.len() + body.len());
         let out = &remote.outbound;
         if body.is_empty() || len > TINY || !self.config.ud_data || !remote.confirmed {
             return None;
@@ -221,30 +225,31 @@ impl Protocol {
         if out.sent != out.next || !out.rc_is_empty() || remote.state == State::Lost {
             return None;
         }
-        if out.granted == 0 || out.acked != out.next && !out.is_roomy() {
+        if out.credit == 0 || out.acked != out.next && !out.is_roomy() || !self.store.has_room(TINY)
+        {
             return None;
         }
         let mut packet =
-            Tiny(remote.header(kind::DATA, flag::LAST, out.next, &self.crowd), [0; TINY]);
-        packet.1[..N].copy_from_slice(head);
-        transport::copy_slice(body, &mut packet.1[N..]);
+            Tiny(remote.header(kind::DATA, flag::LAST, out.next, &self.credits), [0; TINY]);
+        copy::slice(head, &mut packet.1);
+        copy::slice(body, &mut packet.1[head.len()..]);
         wire.send_tiny(remote.route, &packet.as_bytes()[..size_of::<Header>() + len])?;
 
-        let (id, parcel) = self.store.take();
-        transport::refill(&mut parcel.bytes, &packet.1, len);
+        let (id, buffer) = self.store.take();
+        copy::refill(&mut buffer.bytes, &packet.1, len);
         let out = &mut remote.outbound;
         let end = out.next.wrapping_add(1);
-        (parcel.start, parcel.end, parcel.notify, parcel.short) = (out.next, end, Notify::No, true);
+        (buffer.start, buffer.end, buffer.notify, buffer.short) = (out.next, end, Notify::No, true);
         self.store.push(&mut out.frames, id);
         (out.next, out.sent, out.rc_from) = (end, end, end);
         if self.timers.start(to, &mut remote.timer) {
-            out.forget_grant();
+            out.forget_credit();
         }
         self.unacked_bytes += len;
         self.counters.ud_packets += 1;
         remote.inbound.reported();
-        remote.linking.active_at = self.now;
-        if remote.linking.up().is_none() && remote.linking.warm(1, true) {
+        remote.promotion.active_at = self.now;
+        if remote.promotion.up().is_none() && remote.promotion.count_traffic(1, true) {
             remote.make_ready(to, &mut self.ready);
         }
         Some(())
@@ -261,14 +266,14 @@ impl Protocol {
             let out = &remote.outbound;
             let flight = out.sent.wrapping_sub(out.acked);
             let frame = &self.store[out.unsent];
-            let link = remote.linking.up().filter(|_| !(frame.short && out.rc_is_empty()));
-            if flight >= out.window() || (link.is_none() && !self.config.ud_data) {
+            let conn = remote.promotion.up().filter(|_| !(frame.short && out.rc_is_empty()));
+            if flight >= out.window() || (conn.is_none() && !self.config.ud_data) {
                 break;
             }
             let segment = usize::from(remote.segment);
             let mut bytes = &frame.bytes[out.sent.wrapping_sub(frame.start) as usize * segment..];
             let (mut end, mut flags) = (frame.end, flag::LAST);
-            if link.is_none() && bytes.len() > segment {
+            if conn.is_none() && bytes.len() > segment {
                 (bytes, end, flags) = (&bytes[..segment], out.sent.wrapping_add(1), 0);
             }
             let awaited = flags != 0 && frame.notify != Notify::No;
@@ -276,20 +281,20 @@ impl Protocol {
                 flags |= flag::PROMPT;
             }
 
-            let mut header = remote.header(kind::DATA, flags, out.sent, &self.crowd);
-            if let Some(link) = link {
-                wire.send_rc(link, &header, bytes)?;
+            let mut header = remote.header(kind::DATA, flags, out.sent, &self.credits);
+            if let Some(conn) = conn {
+                wire.send_rc(conn, &header, bytes)?;
                 self.counters.rc_packets += 1;
             } else {
-                let card;
-                let card = if remote.confirmed {
+                let session_header;
+                let session_header = if remote.confirmed {
                     None
                 } else {
-                    header.flags |= flag::CARD;
-                    card = self.config.card(peer, remote.generation);
-                    Some(&card)
+                    header.flags |= flag::SESSION;
+                    session_header = self.config.session_header(peer, remote.generation);
+                    Some(&session_header)
                 };
-                wire.send_ud(remote.route, &header, card, bytes)?;
+                wire.send_ud(remote.route, &header, session_header, bytes)?;
                 self.counters.ud_packets += 1;
                 remote.outbound.rc_from = end;
             }
@@ -310,7 +315,8 @@ impl Protocol {
     #[cold]
     fn resend(&mut self, peer: Peer, wire: &mut impl Wire) -> Result<(), Full> {
         let remote = &mut self.peers[peer.index()];
-        let card = (!remote.confirmed).then(|| self.config.card(peer, remote.generation));
+        let session_header =
+            (!remote.confirmed).then(|| self.config.session_header(peer, remote.generation));
         let segment = usize::from(remote.segment);
         while remote.outbound.due != 0 {
             let place = remote.outbound.due.trailing_zeros();
@@ -321,9 +327,14 @@ impl Protocol {
             let rest = &frame.bytes[sequence.wrapping_sub(frame.start) as usize * segment..];
             let flags = flag::PROMPT
                 | if rest.len() <= segment { flag::LAST } else { 0 }
-                | if card.is_some() { flag::CARD } else { 0 };
-            let header = remote.header(kind::DATA, flags, sequence, &self.crowd);
-            wire.send_ud(remote.route, &header, card.as_ref(), &rest[..rest.len().min(segment)])?;
+                | if session_header.is_some() { flag::SESSION } else { 0 };
+            let header = remote.header(kind::DATA, flags, sequence, &self.credits);
+            wire.send_ud(
+                remote.route,
+                &header,
+                session_header.as_ref(),
+                &rest[..rest.len().min(segment)],
+            )?;
             let out = &mut remote.outbound;
             out.due &= !(1 << place);
             out.resent |= 1 << place;
@@ -346,8 +357,8 @@ impl Protocol {
         }
         // At most doubling in a round trip gives the receiver time to see who else is sending.
         let earned =
-            (u32::from(out.granted) + advance).clamp(FIRST_WINDOW.into(), MAX_WINDOW.into());
-        out.granted = header.window.min(earned as u8);
+            (u32::from(out.credit) + advance).clamp(FIRST_WINDOW.into(), MAX_WINDOW.into());
+        out.credit = header.credit.min(earned as u8);
         if advance != 0 {
             out.acked = ack;
             while let Some(id) = self.store.pop_if(&mut out.frames, |f| !before(ack, f.end)) {
@@ -406,7 +417,7 @@ impl Protocol {
         let past = |sequence: u32| (sequence.wrapping_sub(out.acked) as i32).max(0) as u32;
         let newest = u64::BITS - early.leading_zeros();
         let overtaken = newest.max(answers.map_or(0, |probe| past(probe.sent.get())));
-        let by_ud = past(if remote.linking.up().is_some() { out.rc_from } else { out.sent });
+        let by_ud = past(if remote.promotion.up().is_some() { out.rc_from } else { out.sent });
         let repairing = out.resent != 0;
         if newest > past(out.resent_at) || answers.is_some_and(|p| p.resends == out.resends) {
             out.resent = 0;
@@ -420,7 +431,7 @@ impl Protocol {
             out.pace = (out.pace / 2).max(LEAST_PACE);
         }
         out.due |= lost;
-        remote.linking.saw_loss(self.now);
+        remote.promotion.saw_loss(self.now);
         self.timers.repairing(peer, &mut remote.timer);
         remote.make_ready(peer, &mut self.ready);
     }

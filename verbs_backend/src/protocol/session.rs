@@ -1,29 +1,33 @@
 //! How a session with a peer begins and ends.
 //!
-//! There is no handshake: packets carry the sender's card until the peer has shown that it read
-//! one. Each end then names the other's session in every packet. A session that has ended never
-//! takes another packet, so a stream is never resumed and no frame is delivered twice.
+//! There is no handshake: packets carry the sender's session header until the peer has shown that
+//! it read one. Each end then names the other's session in every packet. A session that has ended
+//! never takes another packet, so a stream is never resumed and no frame is delivered twice.
 
 use std::collections::VecDeque;
+use std::fmt::Display;
 
+use platform::heap;
 use rustc_hash::FxHashMap;
 use transport::{Fault, Identity, MAX_HEAD, Peer};
 use zerocopy::FromZeros;
 
-use super::{Event, Full, Inbound, Linking, Outbound, Protocol, Remote, Route, Timer, Wire};
-use crate::packet::{Body, Card, Header, Location, OVERHEAD, Packet, Refusal, Session, VERSION};
+use super::{Event, Full, Inbound, Outbound, Promotion, Protocol, Remote, Route, Timer, Wire};
+use crate::packet::{
+    Body, Header, Location, OVERHEAD, Packet, Refusal, Session, SessionHeader, VERSION,
+};
 
-/// How often a goodbye is said before its answer is taken to be lost.
+/// How often Bye is sent before its answer is taken to be lost.
 const BYES: u8 = 5;
 /// How many ended sessions are remembered for the sake of packets still in the network.
-const RECENT_GRAVES: usize = 1024;
+const RECENT_SESSIONS: usize = 1024;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum State {
     /// No packet has come from the peer, nor a probe gone to it.
     Fresh,
     Open,
-    /// We have said goodbye this many times.
+    /// We have sent Bye this many times.
     Leaving(u8),
     /// The application has yet to hear of it.
     Lost,
@@ -38,7 +42,7 @@ impl State {
 }
 
 #[derive(Clone, Copy)]
-struct Grave {
+struct Ended {
     /// The peer's sessions up to this one have ended.
     generation: u32,
     closed: bool,
@@ -46,25 +50,28 @@ struct Grave {
 
 /// A packet that does not name our session looks like the start of a new one. These tell it apart.
 #[derive(Default)]
-pub struct Graves {
-    by_peer: FxHashMap<Identity, Grave>,
+pub struct TimeWait {
+    by_peer: FxHashMap<Identity, Ended>,
     recent: VecDeque<(Identity, u32)>,
 }
 
-impl Graves {
-    /// A `lasting` grave is for a peer that may repeat its first packets at any later time.
-    fn dig(&mut self, who: Identity, grave: Grave, lasting: bool) {
-        self.by_peer.insert(who, grave);
+impl TimeWait {
+    /// A `lasting` entry is for a peer that may repeat its first packets at any later time.
+    fn insert(&mut self, who: Identity, ended: Ended, lasting: bool) {
+        if self.by_peer.try_reserve(1).and(self.recent.try_reserve(1)).is_err() {
+            return;
+        }
+        self.by_peer.insert(who, ended);
         if lasting {
             return;
         }
-        if self.recent.len() == RECENT_GRAVES
+        if self.recent.len() == RECENT_SESSIONS
             && let Some((oldest, generation)) = self.recent.pop_front()
-            && self.by_peer.get(&oldest).is_some_and(|grave| grave.generation == generation)
+            && self.by_peer.get(&oldest).is_some_and(|ended| ended.generation == generation)
         {
             self.by_peer.remove(&oldest);
         }
-        self.recent.push_back((who, grave.generation));
+        self.recent.push_back((who, ended.generation));
     }
 }
 
@@ -79,7 +86,7 @@ impl Protocol {
         if let Some(&peer) = self.handles.get(&who) {
             return Ok(peer);
         }
-        if self.graves.by_peer.get(&who).is_some_and(|grave| grave.closed) {
+        if self.time_wait.by_peer.get(&who).is_some_and(|ended| ended.closed) {
             return Err(Fault::Closed);
         }
         let route = wire.route(location)?;
@@ -98,11 +105,20 @@ impl Protocol {
         if usize::from(route.mtu) <= OVERHEAD + MAX_HEAD {
             return Err(Fault::BadAddress);
         }
+        let growth = if self.peers.len() == self.peers.capacity() { self.peers.len() } else { 0 };
+        if self.handles.try_reserve(1).is_err()
+            || !heap::has_room_for(2 * growth * size_of::<Remote>())
+        {
+            return Err(Fault::Exhausted);
+        }
+        let peers = self.peers.len() + 1;
+        self.ready.try_reserve(peers).and(self.timers.reserve(peers)).or(Err(Fault::Exhausted))?;
         self.generations = self.generations.checked_add(1).ok_or(Fault::Exhausted)?;
         let peer = Peer(self.peers.insert(Remote {
             who,
             route,
             state: State::Fresh,
+            cause: Fault::Closed,
             generation: self.generations,
             theirs: Session::new_zeroed(),
             confirmed: false,
@@ -111,7 +127,7 @@ impl Protocol {
             outbound: Outbound::NEW,
             inbound: Inbound::NEW,
             timer: Timer::default(),
-            linking: Linking::new(location.takes_rc != 0 && self.config.rc_slots != 0),
+            promotion: Promotion::new(location.takes_rc != 0 && self.config.rc_slots != 0),
         }) as u32);
         self.handles.insert(who, peer);
         Ok(peer)
@@ -128,8 +144,8 @@ impl Protocol {
     #[inline(always)]
     pub(super) fn sender_of(&mut self, packet: &Packet, wire: &mut impl Wire) -> Option<Peer> {
         let header = packet.header;
-        if let Some(card) = packet.card {
-            return self.read_card(packet, card, wire);
+        if let Some(session_header) = packet.session_header {
+            return self.read_session_header(packet, session_header, wire);
         }
         if header.to != self.config.who.endpoint {
             return None;
@@ -143,14 +159,20 @@ impl Protocol {
     }
 
     #[cold]
-    fn read_card(&mut self, packet: &Packet, card: &Card, wire: &mut impl Wire) -> Option<Peer> {
-        let (who, generation) = (card.identity(), card.session.generation.get());
+    fn read_session_header(
+        &mut self,
+        packet: &Packet,
+        session_header: &SessionHeader,
+        wire: &mut impl Wire,
+    ) -> Option<Peer> {
+        let (who, generation) =
+            (session_header.identity(), session_header.session.generation.get());
         let ours = packet.header.session;
         let known = self.handles.get(&who).copied();
-        let ended = self.graves.by_peer.get(&who).is_some_and(|g| g.generation >= generation)
+        let ended = self.time_wait.by_peer.get(&who).is_some_and(|it| it.generation >= generation)
             || (ours.generation != 0 && self.named(ours).is_none_or(|remote| remote.who != who));
         let refusal = if packet.header.to != self.config.who.endpoint {
-            Some(Refusal::Stranger)
+            Some(Refusal::WrongEndpoint)
         } else if self.closing {
             (ended || known.is_none()).then_some(Refusal::Closed)
         } else {
@@ -158,21 +180,25 @@ impl Protocol {
         };
         if let Some(why) = refusal {
             if !matches!(packet.body, Body::Reset(_)) {
-                let route = wire.route(&card.location).ok()?;
-                self.refuse(route, who, card.session, why, wire);
+                let route = wire.route(&session_header.location).ok()?;
+                self.refuse(route, who, session_header.session, why, wire);
             }
             return None;
         }
 
+        // A peer that goes unanswered asks again.
+        self.reserve_event().then_some(())?;
         let peer = match known {
             Some(peer) => peer,
-            None => self.begin(who, &card.location, wire.route(&card.location).ok()?).ok()?,
+            None => self
+                .begin(who, &session_header.location, wire.route(&session_header.location).ok()?)
+                .ok()?,
         };
         let remote = &mut self.peers[peer.index()];
         match remote.theirs.generation.get() {
             _ if remote.state == State::Lost => return None,
             0 => {
-                remote.theirs = card.session;
+                remote.theirs = session_header.session;
                 remote.state.contact();
                 self.events.push_back(Event::Met(peer));
             }
@@ -216,7 +242,7 @@ impl Protocol {
                     "it gave up on us: see its log, and raise FI_RSMLX_PEER_TIMEOUT if we were stopped",
                 ),
             ),
-            Refusal::Stranger => {
+            Refusal::WrongEndpoint => {
                 (Fault::Died, Some("another endpoint has its queue pair: find out why it ended"))
             }
         };
@@ -235,20 +261,22 @@ impl Protocol {
     /// Ends a session for a reason of our own, and says so to the user and the peer.
     #[cold]
     pub(super) fn give_up(&mut self, peer: Peer, cause: Fault, wire: &mut impl Wire) {
-        let remedy = match cause {
-            Fault::TimedOut => format!(
-                "no answer for {:?}: check that its process lives and that `rsmlx ping` passes \
-                 between the hosts, or raise FI_RSMLX_PEER_TIMEOUT",
-                self.config.peer_timeout
+        let limit = self.config.peer_timeout;
+        let remedy = std::fmt::from_fn(|f| match cause {
+            Fault::TimedOut => write!(
+                f,
+                "no answer for {limit:?}: check that its process lives and that `rsmlx ping` passes \
+                 between the hosts, or raise FI_RSMLX_PEER_TIMEOUT"
             ),
-            Fault::PortDown => format!(
+            Fault::PortDown => write!(
+                f,
                 "{cause}: check the cable, the switch and `ibv_devinfo`, \
                  or name another port in FI_RSMLX_DEVICE"
             ),
-            Fault::Protocol => format!("{cause}: run one build of rsmlx on every host"),
-            _ => format!("{cause}: `rsmlx doctor` and `rsmlx ping` show what stands in the way"),
-        };
-        self.complain(peer, &remedy, wire);
+            Fault::Protocol => write!(f, "{cause}: run one build of rsmlx on every host"),
+            _ => write!(f, "{cause}: `rsmlx doctor` and `rsmlx ping` show what stands in the way"),
+        });
+        self.complain(peer, remedy, wire);
         let Remote { route, who, theirs, .. } = self.peers[peer.index()];
         if theirs.generation != 0 {
             self.refuse(route, who, theirs, Refusal::Forgotten, wire);
@@ -256,27 +284,35 @@ impl Protocol {
         self.end(peer, cause, wire);
     }
 
-    fn complain(&self, peer: Peer, remedy: &str, wire: &impl Wire) {
+    fn complain(&self, peer: Peer, remedy: impl Display, wire: &impl Wire) {
         let remote = &self.peers[peer.index()];
         let (ours, theirs) = wire.ends(remote.route);
         log::error!("{} on {ours} lost {} on {theirs}: {remedy}", self.config.who, remote.who);
     }
 
     fn end(&mut self, peer: Peer, cause: Fault, wire: &mut impl Wire) {
-        self.release_link(peer, wire);
+        self.release_conn(peer, wire);
         let remote = &mut self.peers[peer.index()];
-        remote.state = State::Lost;
+        (remote.state, remote.cause) = (State::Lost, cause);
         self.unacked_bytes -= remote.outbound.abandon(&mut self.store);
         remote.inbound.abandon(&mut self.store);
         let (generation, closed) = (remote.theirs.generation.get(), cause == Fault::Closed);
         if generation != 0 || closed {
-            self.graves.dig(remote.who, Grave { generation, closed }, !remote.confirmed && !closed);
+            self.time_wait.insert(
+                remote.who,
+                Ended { generation, closed },
+                !remote.confirmed && !closed,
+            );
         }
-        self.events.push_back(Event::Lost(peer, cause));
+        match !self.has_unlisted_losses && self.reserve_event() {
+            true => self.events.push_back(Event::Lost(peer)),
+            false => self.has_unlisted_losses = true,
+        }
         self.leaving = self.leaving.saturating_sub(1);
     }
 
-    /// Starts to take leave of every peer that was contacted. Nothing is delivered after this.
+    /// Starts to end the session with every peer that was contacted. Nothing is delivered after
+    /// this.
     pub fn close(&mut self) {
         self.closing = true;
         self.drop_backlog();
@@ -300,9 +336,9 @@ impl Protocol {
 
     /// Ends a close that has run out of time.
     pub fn abort(&mut self, wire: &mut impl Wire) {
-        let left = self.peers.iter().filter(|(_, remote)| remote.state != State::Lost);
-        for peer in left.map(|(index, _)| Peer(index as u32)).collect::<Vec<_>>() {
-            let remote = &self.peers[peer.index()];
+        for peer in (0..self.peers.capacity() as u32).map(Peer) {
+            let live = self.peers.get(peer.index()).filter(|remote| remote.state != State::Lost);
+            let Some(remote) = live else { continue };
             if !remote.outbound.is_delivered() {
                 let (ours, theirs) = wire.ends(remote.route);
                 log::warn!(
@@ -315,8 +351,8 @@ impl Protocol {
         }
     }
 
-    /// Says goodbye once everything has arrived.
-    pub(super) fn take_leave(&mut self, peer: Peer, wire: &mut impl Wire) -> Result<(), Full> {
+    /// Sends Bye once everything has arrived.
+    pub(super) fn send_bye(&mut self, peer: Peer, wire: &mut impl Wire) -> Result<(), Full> {
         let remote = &self.peers[peer.index()];
         if matches!(remote.state, State::Fresh | State::Open) && remote.outbound.is_delivered() {
             self.control(peer, Body::Bye, wire)?;

@@ -1,21 +1,21 @@
 //! The bytes that the protocol has to keep, in lists that cost an idle peer eight bytes each.
 //!
-//! Freed parcels keep their memory, up to a limit, so that steady traffic allocates nothing.
+//! Freed buffers keep their memory, up to a limit, so that steady traffic allocates nothing.
 
 use std::ops::{Index, IndexMut};
 
 use transport::Notify;
 
-/// A parcel may always keep this much memory.
+/// A buffer may always keep this much memory.
 const SMALL: usize = 256;
-/// What larger free parcels may keep between them.
+/// What larger free buffers may keep between them.
 const SPARE: usize = 1 << 20;
 
 pub type Id = u32;
 pub const NONE: Id = Id::MAX;
 
 /// A frame, or a segment of one.
-pub struct Parcel {
+pub struct Buffer {
     pub bytes: Vec<u8>,
     /// The segments that it covers are `start..end`.
     pub start: u32,
@@ -44,47 +44,77 @@ impl List {
 }
 
 pub struct Store {
-    parcels: Vec<Parcel>,
+    buffers: Vec<Buffer>,
     free: Id,
     spare: usize,
 }
 
 impl Store {
     pub fn new() -> Self {
-        Self { parcels: Vec::new(), free: NONE, spare: 0 }
+        Self { buffers: Vec::new(), free: NONE, spare: 0 }
     }
 
-    /// An empty parcel that is on no list.
+    /// How many there are, in use or free.
+    pub fn size(&self) -> usize {
+        self.buffers.len()
+    }
+
     #[inline(always)]
-    pub fn take(&mut self) -> (Id, &mut Parcel) {
+    pub fn has_room(&self, len: usize) -> bool {
+        self.buffers.get(self.free as usize).is_some_and(|free| free.bytes.capacity() >= len)
+    }
+
+    /// Whether the next [`take`](Self::take) gives one with room for `len` bytes.
+    #[inline(always)]
+    pub fn reserve(&mut self, len: usize) -> bool {
+        self.has_room(len) || self.try_grow(len)
+    }
+
+    #[cold]
+    fn try_grow(&mut self, len: usize) -> bool {
+        if self.free == NONE && self.buffers.try_reserve(1).is_err() {
+            return false;
+        }
+        let (id, buffer) = self.take();
+        let has_grown = buffer.bytes.try_reserve_exact(len.next_multiple_of(64)).is_ok();
+        // It is about to be taken, so it keeps its memory whatever the limit.
+        let size = buffer.bytes.capacity();
+        self.buffers[id as usize].next = std::mem::replace(&mut self.free, id);
+        self.spare += if size > SMALL { size } else { 0 };
+        has_grown
+    }
+
+    /// An empty buffer that is on no list.
+    #[inline(always)]
+    pub fn take(&mut self) -> (Id, &mut Buffer) {
         if self.free == NONE {
             self.grow();
         }
         let id = self.free;
-        let parcel = &mut self.parcels[id as usize];
-        self.free = std::mem::replace(&mut parcel.next, NONE);
-        if parcel.bytes.capacity() > SMALL {
-            self.spare -= parcel.bytes.capacity();
+        let buffer = &mut self.buffers[id as usize];
+        self.free = std::mem::replace(&mut buffer.next, NONE);
+        if buffer.bytes.capacity() > SMALL {
+            self.spare -= buffer.bytes.capacity();
         }
-        parcel.bytes.clear();
-        (id, parcel)
+        buffer.bytes.clear();
+        (id, buffer)
     }
 
     #[cold]
     fn grow(&mut self) {
-        self.free = self.parcels.len() as Id;
+        self.free = self.buffers.len() as Id;
         let (bytes, short, notify) = (Vec::new(), false, Notify::No);
-        self.parcels.push(Parcel { bytes, start: 0, end: 0, next: NONE, flags: 0, short, notify });
+        self.buffers.push(Buffer { bytes, start: 0, end: 0, next: NONE, flags: 0, short, notify });
     }
 
     #[inline(always)]
     pub fn release(&mut self, id: Id) {
-        let parcel = &mut self.parcels[id as usize];
-        parcel.next = std::mem::replace(&mut self.free, id);
-        match parcel.bytes.capacity() {
+        let buffer = &mut self.buffers[id as usize];
+        buffer.next = std::mem::replace(&mut self.free, id);
+        match buffer.bytes.capacity() {
             ..=SMALL => {}
             size if self.spare + size <= SPARE => self.spare += size,
-            _ => parcel.bytes = Vec::new(),
+            _ => buffer.bytes = Vec::new(),
         }
     }
 
@@ -98,15 +128,15 @@ impl Store {
         list.last = id;
     }
 
-    /// Unlinks the first parcel if it is `ripe`.
+    /// Unlinks the first buffer if it is `ripe`.
     #[inline(always)]
-    pub fn pop_if(&mut self, list: &mut List, ripe: impl FnOnce(&Parcel) -> bool) -> Option<Id> {
-        let parcel = self.parcels.get_mut(list.first as usize).filter(|parcel| ripe(parcel))?;
-        Some(std::mem::replace(&mut list.first, std::mem::replace(&mut parcel.next, NONE)))
+    pub fn pop_if(&mut self, list: &mut List, ripe: impl FnOnce(&Buffer) -> bool) -> Option<Id> {
+        let buffer = self.buffers.get_mut(list.first as usize).filter(|buffer| ripe(buffer))?;
+        Some(std::mem::replace(&mut list.first, std::mem::replace(&mut buffer.next, NONE)))
     }
 
-    /// Puts a parcel ahead of the first one that is `later`.
-    pub fn insert(&mut self, list: &mut List, id: Id, later: impl Fn(&Parcel) -> bool) {
+    /// Puts a buffer ahead of the first one that is `later`.
+    pub fn insert(&mut self, list: &mut List, id: Id, later: impl Fn(&Buffer) -> bool) {
         let (mut before, mut at) = (NONE, list.first);
         while at != NONE && !later(&self[at]) {
             (before, at) = (at, self[at].next);
@@ -119,9 +149,9 @@ impl Store {
         }
     }
 
-    pub fn iter(&self, list: List) -> impl Iterator<Item = &Parcel> {
-        let at = |id: Id| self.parcels.get(id as usize);
-        std::iter::successors(at(list.first), move |parcel| at(parcel.next))
+    pub fn iter(&self, list: List) -> impl Iterator<Item = &Buffer> {
+        let at = |id: Id| self.buffers.get(id as usize);
+        std::iter::successors(at(list.first), move |buffer| at(buffer.next))
     }
 
     /// Releases a whole list, and returns how many bytes it held.
@@ -136,17 +166,17 @@ impl Store {
 }
 
 impl Index<Id> for Store {
-    type Output = Parcel;
+    type Output = Buffer;
 
     #[inline(always)]
-    fn index(&self, id: Id) -> &Parcel {
-        &self.parcels[id as usize]
+    fn index(&self, id: Id) -> &Buffer {
+        &self.buffers[id as usize]
     }
 }
 
 impl IndexMut<Id> for Store {
     #[inline(always)]
-    fn index_mut(&mut self, id: Id) -> &mut Parcel {
-        &mut self.parcels[id as usize]
+    fn index_mut(&mut self, id: Id) -> &mut Buffer {
+        &mut self.buffers[id as usize]
     }
 }

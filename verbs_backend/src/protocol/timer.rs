@@ -4,7 +4,7 @@
 //! [`Protocol::advance`] starts its timer. A timer that finds progress simply runs again.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BinaryHeap, TryReserveError};
 
 use transport::{Fault, Peer};
 
@@ -56,7 +56,7 @@ pub struct Timers {
     /// Peers that may be owed an acknowledgement, and when they get it.
     pub owing: Vec<Peer>,
     owed_at: Option<Time>,
-    jitter: u64,
+    jitter: fastrand::Rng,
 }
 
 impl Timer {
@@ -87,7 +87,14 @@ impl Timer {
 impl Timers {
     pub fn new(seed: u64) -> Self {
         let (running, starting, owing) = Default::default();
-        Self { running, starting, owing, owed_at: None, jitter: seed }
+        Self { running, starting, owing, owed_at: None, jitter: fastrand::Rng::with_seed(seed) }
+    }
+
+    /// Makes room for every one of `peers` to be on each list.
+    pub fn reserve(&mut self, peers: usize) -> Result<(), TryReserveError> {
+        self.running.try_reserve(peers)?;
+        self.starting.try_reserve(peers)?;
+        self.owing.try_reserve(peers)
     }
 
     /// Makes sure that `timer` runs. True if it did not.
@@ -129,9 +136,8 @@ impl Timers {
 
     /// Waits vary by a quarter, so that senders who collided once do not collide again.
     fn run(&mut self, peer: Peer, timer: &mut Timer, now: Time) {
-        self.jitter = self.jitter.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1);
         let wait = timer.next_wait();
-        let wait = wait + wait * (self.jitter >> 56) / 1024;
+        let wait = wait + self.jitter.u64(0..=wait / 4);
         (timer.phase, timer.wait, timer.deadline) = (Phase::Running, wait as u32, now + wait);
         (timer.progressed, timer.heard) = (false, false);
         self.running.push(Reverse((timer.deadline, peer)));
@@ -179,7 +185,10 @@ impl Protocol {
                 self.expire(peer, wire);
             }
         }
-        while let Some(peer) = self.timers.starting.pop() {
+        // With no memory for an entry, a timer starts at a later call.
+        while self.timers.running.try_reserve(1).is_ok()
+            && let Some(peer) = self.timers.starting.pop()
+        {
             if self.peers.get(peer.index()).is_some_and(|r| r.timer.phase == Phase::Starting) {
                 self.wait_again(peer, true);
             }
@@ -198,7 +207,7 @@ impl Protocol {
         remote.state != State::Lost
             && (!remote.outbound.is_settled()
                 || remote.timer.watched
-                || remote.linking.is_pending()
+                || remote.promotion.is_pending()
                 || self.closing)
     }
 
@@ -230,14 +239,14 @@ impl Protocol {
 
         let timed_out = u128::from(silence) >= self.config.peer_timeout.as_micros();
         if timed_out || silence >= PORT_GRACE {
-            let cause = wire.obstacle(remote.route).or(timed_out.then_some(Fault::TimedOut));
+            let cause = wire.local_fault(remote.route).or(timed_out.then_some(Fault::TimedOut));
             if let Some(cause) = cause {
                 return self.give_up(peer, cause, wire);
             }
         }
         if !progressed {
             // A peer that answers, while we wait for an RC slot, is worth asking again soon.
-            let eager = timer.heard && !self.config.ud_data && remote.linking.up().is_none();
+            let eager = timer.heard && !self.config.ud_data && remote.promotion.up().is_none();
             timer.backoff = (timer.backoff + 1).min(if eager { 2 } else { 8 });
             let probe = remote.outbound.probe(self.now as u32);
             remote.state.contact();
@@ -245,7 +254,7 @@ impl Protocol {
                 self.counters.ud_probes += 1;
             }
         }
-        self.tend_link(peer, silence, wire);
+        self.check_timeout(peer, silence, wire);
         if self.peers[peer.index()].timer.phase == Phase::Running {
             self.wait_again(peer, progressed);
         }

@@ -1,9 +1,11 @@
 //! What the protocol asks of an adapter, real or simulated.
 
+use std::fmt::Display;
+
 use transport::{Fault, Peer, Token};
 use zerocopy::FromBytes;
 
-use crate::packet::{Card, Header, LinkEnd, Location};
+use crate::packet::{ConnEnd, Header, Location, SessionHeader};
 
 /// The longest packet for [`Wire::send_tiny`].
 pub const TINY_PACKET: usize = 96;
@@ -19,7 +21,7 @@ pub struct Route {
 }
 
 /// The wire's name for one RC queue pair, free for reuse once it is closed.
-pub type LinkId = u16;
+pub type ConnId = u16;
 
 /// A send queue has no room. It will have after a completion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,32 +39,33 @@ pub trait Wire {
         &mut self,
         route: Route,
         header: &Header,
-        card: Option<&Card>,
+        session_header: Option<&SessionHeader>,
         body: &[u8],
     ) -> Result<(), Full>;
 
-    /// [`send_ud`](Self::send_ud) for a whole, tiny packet with no card. `None` if it did not go.
+    /// [`send_ud`](Self::send_ud) for a whole, tiny packet with no session header. `None` if it did
+    /// not go.
     fn send_tiny(&mut self, route: Route, packet: &[u8]) -> Option<()> {
         let (header, body) = Header::ref_from_prefix(packet).ok()?;
         self.send_ud(route, header, None, body).ok()
     }
 
-    fn send_rc(&mut self, link: LinkId, header: &Header, body: &[u8]) -> Result<(), Full>;
+    fn send_rc(&mut self, conn: ConnId, header: &Header, body: &[u8]) -> Result<(), Full>;
 
     /// Makes an RC queue pair that is not connected yet.
-    fn open_link(&mut self, peer: Peer) -> Result<(LinkId, LinkEnd), Fault>;
+    fn open_conn(&mut self, peer: Peer) -> Result<(ConnId, ConnEnd), Fault>;
 
-    fn connect_link(&mut self, link: LinkId, route: Route, to: &LinkEnd) -> Result<(), Fault>;
+    fn establish_conn(&mut self, conn: ConnId, route: Route, to: &ConnEnd) -> Result<(), Fault>;
 
-    /// Stops the queue pair, and returns the copies that this cut short.
-    fn close_link(&mut self, link: LinkId) -> Vec<Token>;
+    /// Stops the queue pair, and reports the copies that this cut short.
+    fn close_conn(&mut self, conn: ConnId, cut_short: impl FnMut(Token));
 
-    /// Whether RDMA is, or may be, under way on the link.
-    fn is_copying(&self, link: LinkId) -> bool;
+    /// Whether RDMA is, or may be, under way on the connection.
+    fn is_copying(&self, conn: ConnId) -> bool;
 
     /// A local reason why nothing can travel on `route`, asked for after a silence.
-    fn obstacle(&mut self, route: Route) -> Option<Fault>;
+    fn local_fault(&mut self, route: Route) -> Option<Fault>;
 
     /// Names the two ends of `route`, ours first, for a log line.
-    fn ends(&self, route: Route) -> (String, String);
+    fn ends(&self, route: Route) -> (impl Display, impl Display);
 }

@@ -1,16 +1,32 @@
 //! RDMA reads and writes.
 
-use transport::{Access, Buffer, Copied, Notify, Transport, Window};
+use platform::Shared;
+use transport::{Copied, CopyUse, Memory, Notify, RemoteKey, Transport};
 
 use crate::end::{End, until};
 use crate::one_host::{in_child, limit_locked_memory};
 
-fn filled(len: usize) -> Buffer {
-    Buffer::leak((0..=250).collect::<Vec<u8>>().repeat(len.div_ceil(251))).part(0, len)
+/// Memory that is never freed.
+fn leak(bytes: Vec<u8>) -> Shared {
+    let bytes = bytes.leak();
+    // SAFETY: nothing else refers to it, and the tests do not race on it.
+    unsafe { Shared::new(bytes.as_mut_ptr(), bytes.len()) }
 }
 
-fn blank(len: usize) -> Buffer {
-    Buffer::leak(vec![0; len])
+fn from(bytes: Shared) -> Memory<'static> {
+    Memory::Source(bytes.source())
+}
+
+fn to(bytes: Shared) -> Memory<'static> {
+    Memory::Destination(bytes.destination())
+}
+
+fn filled(len: usize) -> Shared {
+    leak((0..=250).collect::<Vec<u8>>().repeat(len.div_ceil(251))).part(0, len)
+}
+
+fn blank(len: usize) -> Shared {
+    leak(vec![0; len])
 }
 
 #[test]
@@ -20,16 +36,16 @@ fn copies_move_every_chunk_while_the_owner_does_not_poll() {
         let [(mut a, to_b), (mut b, to_a)] = End::promoted_pair(&format!("MR_CACHE={cache}"));
         let len = (3 << 20) + 17;
         let (source, local, target) = (filled(len), blank(len - 5), blank(len));
-        let from = b.verbs.expose(to_a, source, Access::Read).unwrap();
-        let into = b.verbs.expose(to_a, target, Access::Write).unwrap();
-        assert_eq!(a.verbs.copy(to_b, Access::Read, local, from, 5, 1), Copied::Pending);
+        let readable = b.verbs.register(to_a, from(source)).unwrap();
+        let writable = b.verbs.register(to_a, to(target)).unwrap();
+        assert_eq!(a.verbs.copy(to_b, to(local), readable, 5, 1), Copied::Pending);
         until(|| a.poll().done == [1]);
-        assert_eq!(a.verbs.copy(to_b, Access::Write, local, into, 5, 2), Copied::Pending);
-        assert_eq!(a.verbs.copy(to_b, Access::Write, filled(5), into, 0, 3), Copied::Pending);
+        assert_eq!(a.verbs.copy(to_b, from(local), writable, 5, 2), Copied::Pending);
+        assert_eq!(a.verbs.copy(to_b, from(filled(5)), writable, 0, 3), Copied::Pending);
         until(|| a.poll().done == [1, 2, 3]);
-        assert!(target.bytes() == source.bytes());
+        assert!(target.source().bytes() == source.source().bytes());
         assert_eq!((a.counter("rdma_reads"), a.counter("rdma_writes")), (1, 2));
-        [from, into].into_iter().for_each(|window| b.verbs.conceal(to_a, window));
+        [readable, writable].into_iter().for_each(|key| b.verbs.deregister(to_a, key));
     }
 }
 
@@ -37,20 +53,20 @@ fn copies_move_every_chunk_while_the_owner_does_not_poll() {
 #[ignore = "needs an RDMA device"]
 fn bulk_is_refused_on_ud_and_brings_a_promotion() {
     let [(mut a, to_b), _b] = End::pair("");
-    let window = Window { address: 8, key: 0 };
-    assert_eq!(a.verbs.copy(to_b, Access::Read, blank(8), window, 0, 1), Copied::Refused);
-    assert_eq!(a.verbs.expose(to_b, filled(8), Access::Read), None);
-    until(|| a.poll().lost.is_empty() && a.verbs.limits(to_b).prefer_copy);
+    let key = RemoteKey { address: 8, key: 0 };
+    assert_eq!(a.verbs.copy(to_b, to(blank(8)), key, 0, 1), Copied::Refused);
+    assert_eq!(a.verbs.register(to_b, from(filled(8))), None);
+    until(|| a.poll().lost.is_empty() && a.verbs.limits(to_b).copy == CopyUse::Preferred);
 }
 
 #[test]
 #[ignore = "needs an RDMA device"]
-fn a_closed_window_breaks_the_connection_and_loses_no_frame() {
+fn a_deregistered_key_breaks_the_connection_and_loses_no_frame() {
     let [(mut a, to_b), (mut b, to_a)] = End::promoted_pair("MR_CACHE=off");
     let target = blank(4096);
-    let window = b.verbs.expose(to_a, target, Access::Write).unwrap();
-    b.verbs.conceal(to_a, window);
-    assert_eq!(a.verbs.copy(to_b, Access::Write, filled(4096), window, 0, 1), Copied::Pending);
+    let key = b.verbs.register(to_a, to(target)).unwrap();
+    b.verbs.deregister(to_a, key);
+    assert_eq!(a.verbs.copy(to_b, from(filled(4096)), key, 0, 1), Copied::Pending);
     until(|| {
         a.send_up_to(to_b, 200, |_| Notify::No);
         b.send_up_to(to_a, 200, |_| Notify::No);
@@ -58,7 +74,7 @@ fn a_closed_window_breaks_the_connection_and_loses_no_frame() {
         a.poll().refused == [1] && a.received() + b.received() == 400
     });
     assert!(a.counter("rc_demoted") > 0 && b.counter("rc_demoted") > 0);
-    assert!(target.bytes().iter().all(|byte| *byte == 0));
+    assert!(target.source().bytes().iter().all(|byte| *byte == 0));
 }
 
 #[test]
@@ -67,12 +83,12 @@ fn memory_that_cannot_be_pinned_is_left_to_frames() {
     in_child(|| {
         limit_locked_memory(12 << 10);
         let [(mut a, to_b), (mut b, to_a)] = End::promoted_pair("MR_CACHE=off");
-        assert_eq!(b.verbs.expose(to_a, blank(8 << 20), Access::Write), None);
-        let window = b.verbs.expose(to_a, filled(1 << 20), Access::Read).unwrap();
+        assert_eq!(b.verbs.register(to_a, to(blank(8 << 20))), None);
+        let key = b.verbs.register(to_a, from(filled(1 << 20))).unwrap();
         // Take up the rest of the allowance.
-        while b.verbs.expose(to_a, blank(128 << 10), Access::Write).is_some() {}
-        assert_eq!(a.verbs.copy(to_b, Access::Read, blank(1 << 20), window, 0, 1), Copied::Pending);
+        while b.verbs.register(to_a, to(blank(128 << 10))).is_some() {}
+        assert_eq!(a.verbs.copy(to_b, to(blank(1 << 20)), key, 0, 1), Copied::Pending);
         until(|| a.poll().refused == [1]);
-        assert!(a.verbs.limits(to_b).prefer_copy);
+        assert!(a.verbs.limits(to_b).copy == CopyUse::Preferred);
     });
 }

@@ -5,7 +5,9 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use settings::Settings;
-use transport::{Address, Fault, Identity, MAX_FRAME, Notify, Path, Peer, Sink, Token, Transport};
+use transport::{
+    Address, Again, Fault, Flow, Identity, MAX_FRAME, Notify, Path, Peer, Sink, Token, Transport,
+};
 use verbs_backend::Verbs;
 
 /// Far longer than anything takes, even under emulation.
@@ -37,14 +39,16 @@ pub fn frame(number: usize) -> &'static [u8] {
 }
 
 impl Sink for Heard {
-    fn met(&mut self, peer: Peer, _: Identity) {
+    fn met(&mut self, peer: Peer, _: Identity) -> Result<(), Again> {
         self.frames.entry(peer).or_default();
+        Ok(())
     }
 
-    fn frame(&mut self, from: Peer, bytes: &[u8]) {
+    fn frame(&mut self, from: Peer, bytes: &[u8]) -> Flow {
         let number = self.frames.get_mut(&from).expect("a peer is introduced first");
         assert!(bytes == frame(*number), "frame {number} is wrong");
         *number += 1;
+        Flow::Continue
     }
 
     fn done(&mut self, token: Token) {
@@ -103,7 +107,8 @@ impl End {
             pair.iter_mut().fold(true, |both, (end, peer)| {
                 end.send_up_to(*peer, 20, |_| Notify::No);
                 end.poll();
-                both & (end.verbs.limits(*peer).prefer_copy && end.received() == 20)
+                both & (end.verbs.limits(*peer).copy == transport::CopyUse::Preferred
+                    && end.received() == 20)
             })
         });
         pair
@@ -128,13 +133,7 @@ impl End {
         while *number < total {
             let (head, body) = frame(*number).split_at(1);
             let notify = notify(*number as Token);
-            let at_once =
-                (notify == Notify::No).then(|| self.verbs.send_at_once(to, &[head[0]], body));
-            let sent = match at_once.flatten() {
-                Some(path) => Ok(transport::Sent { path, pending: false }),
-                None => self.verbs.send(to, head, body, notify),
-            };
-            let Ok(sent) = sent else { return false };
+            let Ok(sent) = self.verbs.send(to, head, body, notify) else { return false };
             assert_eq!(sent.pending, notify != Notify::No);
             self.paths.push(sent.path);
             *number += 1;

@@ -105,7 +105,7 @@ fn five_per_cent_loss_each_way_loses_nothing() {
 fn ud_takes_over_when_only_rc_is_blocked() {
     let mut talk = Talk::start("");
     talk.echo_up_to(100);
-    assert!(talk.end.verbs.limits(talk.peer).prefer_copy);
+    assert!(talk.end.verbs.limits(talk.peer).copy == transport::CopyUse::Preferred);
     // The top bits of the opcode name the transport.
     let _block = dropping("@th,64,3 0");
     talk.echo_up_to(300);

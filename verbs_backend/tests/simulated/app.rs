@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use transport::{Fault, Identity, MAX_FRAME, Notify, Peer, Sink, Token};
+use transport::{Again, Fault, Flow, Identity, MAX_FRAME, Notify, Peer, Sink, Token};
 use verbs_backend::protocol::Protocol;
 
 use crate::wire::SimWire;
@@ -79,8 +79,8 @@ impl App {
                 let head = [*next, me as u32, len as u32].map(u32::to_le_bytes);
                 let notify = (stream.notify)(self.tokens);
                 let (head, body): ([u8; HEAD], _) = (zerocopy::transmute!(head), body(*next, len));
-                let went = notify == Notify::No
-                    && protocol.send_at_once(*peer, &head, body, wire).is_some();
+                let went =
+                    notify == Notify::No && protocol.send_tiny(*peer, &head, body, wire).is_some();
                 if !went && protocol.send(*peer, &head, body, notify, wire).is_err() {
                     break;
                 }
@@ -99,12 +99,13 @@ impl App {
 }
 
 impl Sink for App {
-    fn met(&mut self, peer: Peer, who: Identity) {
+    fn met(&mut self, peer: Peer, who: Identity) -> Result<(), Again> {
         assert!(self.places.insert(peer, place(who)).is_none_or(|known| known == place(who)));
         self.met.insert(peer);
+        Ok(())
     }
 
-    fn frame(&mut self, from: Peer, frame: &[u8]) {
+    fn frame(&mut self, from: Peer, frame: &[u8]) -> Flow {
         assert!(self.met.contains(&from), "a peer is introduced before its frames");
         let from = self.places[&from];
         let word = |at: usize| u32::from_le_bytes(frame[4 * at..][..4].try_into().unwrap());
@@ -115,6 +116,7 @@ impl Sink for App {
         assert!(number == *next || (may_skip && number > *next), "got {number}, wanted {next}");
         *next = number + 1;
         self.awaited_at_frame = self.awaited.len();
+        Flow::Continue
     }
 
     fn done(&mut self, token: Token) {

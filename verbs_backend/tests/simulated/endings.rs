@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use transport::{Fault, Identity, Notify, Peer, Sink, Token};
+use transport::{Again, Fault, Flow, Identity, Notify, Peer, Sink, Token};
 use verbs_backend::packet::Header;
 use verbs_backend::protocol::Time;
 
@@ -57,7 +57,7 @@ fn a_close_takes_one_round_trip_when_nothing_is_lost() {
     world.close(0);
     world.run_for(20);
     assert!(world.nodes[0].protocol.is_closed());
-    assert_eq!(world.nodes[0].wire.links() + world.nodes[1].wire.links(), 0);
+    assert_eq!(world.nodes[0].wire.conns() + world.nodes[1].wire.conns(), 0);
     world.close(1);
     assert!(world.nodes[1].protocol.is_closed());
 }
@@ -116,7 +116,7 @@ fn silence_ends_in_a_timeout_and_not_before() {
         assert_eq!(world.nodes[0].app.lost, []);
         world.run_for(2 * SECOND);
         assert_eq!(world.nodes[0].app.lost, [(1, Fault::TimedOut)]);
-        assert_eq!((world.nodes[0].protocol.peers(), world.nodes[0].wire.links()), (0, 0));
+        assert_eq!((world.nodes[0].protocol.peers(), world.nodes[0].wire.conns()), (0, 0));
     }
 }
 
@@ -206,9 +206,12 @@ fn a_restarted_peer_takes_nothing_meant_for_the_old_one() {
 struct Lenient;
 
 impl Sink for Lenient {
-    fn met(&mut self, _: Peer, _: Identity) {}
-    fn frame(&mut self, _: Peer, frame: &[u8]) {
+    fn met(&mut self, _: Peer, _: Identity) -> Result<(), Again> {
+        Ok(())
+    }
+    fn frame(&mut self, _: Peer, frame: &[u8]) -> Flow {
         assert!((1..=transport::MAX_FRAME).contains(&frame.len()));
+        Flow::Continue
     }
     fn done(&mut self, _: Token) {}
     fn refused(&mut self, _: Token) {}

@@ -15,10 +15,10 @@ fn a_busy_peer_is_promoted_and_a_quiet_one_is_not() {
     world.send(0, 2, Stream::of(8, 64));
     world.settle(SECOND);
     world.assert_complete();
-    assert_eq!(world.nodes.iter().map(|node| node.wire.links()).collect::<Vec<_>>(), [1, 1, 0]);
+    assert_eq!(world.nodes.iter().map(|node| node.wire.conns()).collect::<Vec<_>>(), [1, 1, 0]);
     assert!(world.total(|c| c.rc_packets) > 900);
     let peer = world.connect(0, 1).unwrap();
-    assert!(world.nodes[0].protocol.limits(peer).prefer_copy);
+    assert!(world.nodes[0].protocol.limits(peer).copy == transport::CopyUse::Preferred);
 }
 
 #[test]
@@ -31,7 +31,7 @@ fn short_messages_keep_to_ud_beside_a_connection_unless_they_would_overtake() {
         }
         world.settle(SECOND);
         world.assert_complete();
-        assert_eq!((world.nodes[0].wire.links(), world.total(|c| c.ud_resent)), (1, 0));
+        assert_eq!((world.nodes[0].wire.conns(), world.total(|c| c.ud_resent)), (1, 0));
         world.total(|c| c.rc_packets) - before
     };
     assert_eq!(by_rc(&[Stream::of(1000, 40)]), 0);
@@ -123,7 +123,7 @@ fn a_peer_that_cannot_or_will_not_take_rc_stays_on_ud() {
     (1..3).for_each(|to| world.send(0, to, Stream::mixed(500)));
     world.settle(SECOND);
     world.assert_complete();
-    assert_eq!((world.total(|c| c.rc_promoted), world.nodes[0].wire.links()), (0, 0));
+    assert_eq!((world.total(|c| c.rc_promoted), world.nodes[0].wire.conns()), (0, 0));
 }
 
 #[test]

@@ -3,9 +3,9 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use transport::{Fault, Identity, Notify, Peer, Sink, Token};
-use verbs_backend::packet::{Card, Header, LinkEnd, Location};
-use verbs_backend::protocol::{Full, LinkId, Protocol, Route, Wire};
+use transport::{Again, Fault, Flow, Identity, Notify, Peer, Sink, Token};
+use verbs_backend::packet::{ConnEnd, Header, Location, SessionHeader};
+use verbs_backend::protocol::{ConnId, Full, Protocol, Route, Wire};
 use zerocopy::IntoBytes;
 
 use crate::LOSSY;
@@ -89,54 +89,64 @@ fn peers_that_come_and_go_leave_no_memory_behind() {
 }
 
 /// Holds the one packet in flight.
-struct Shuttle(Vec<u8>);
+struct LastPacket(Vec<u8>);
 
-impl Wire for Shuttle {
+impl Wire for LastPacket {
     fn route(&mut self, _: &Location) -> Result<Route, Fault> {
         Ok(Route { port: 0, queue_pair: 0, mtu: 4096 })
     }
 
-    fn send_ud(&mut self, _: Route, h: &Header, c: Option<&Card>, b: &[u8]) -> Result<(), Full> {
+    fn send_ud(
+        &mut self,
+        _: Route,
+        h: &Header,
+        c: Option<&SessionHeader>,
+        b: &[u8],
+    ) -> Result<(), Full> {
         self.0.clear();
-        self.0.extend(h.as_bytes().iter().chain(c.map_or(&[][..], Card::as_bytes)).chain(b));
+        self.0
+            .extend(h.as_bytes().iter().chain(c.map_or(&[][..], SessionHeader::as_bytes)).chain(b));
         Ok(())
     }
 
-    fn send_rc(&mut self, _: LinkId, _: &Header, _: &[u8]) -> Result<(), Full> {
+    fn send_rc(&mut self, _: ConnId, _: &Header, _: &[u8]) -> Result<(), Full> {
         unreachable!()
     }
 
-    fn open_link(&mut self, _: Peer) -> Result<(LinkId, LinkEnd), Fault> {
+    fn open_conn(&mut self, _: Peer) -> Result<(ConnId, ConnEnd), Fault> {
         unreachable!()
     }
 
-    fn connect_link(&mut self, _: LinkId, _: Route, _: &LinkEnd) -> Result<(), Fault> {
+    fn establish_conn(&mut self, _: ConnId, _: Route, _: &ConnEnd) -> Result<(), Fault> {
         unreachable!()
     }
 
-    fn close_link(&mut self, _: LinkId) -> Vec<Token> {
+    fn close_conn(&mut self, _: ConnId, _: impl FnMut(Token)) {
         unreachable!()
     }
 
-    fn is_copying(&self, _: LinkId) -> bool {
+    fn is_copying(&self, _: ConnId) -> bool {
         unreachable!()
     }
 
-    fn obstacle(&mut self, _: Route) -> Option<Fault> {
+    fn local_fault(&mut self, _: Route) -> Option<Fault> {
         unreachable!()
     }
 
-    fn ends(&self, _: Route) -> (String, String) {
-        unreachable!()
+    fn ends(&self, _: Route) -> (impl std::fmt::Display, impl std::fmt::Display) {
+        ("ours", "theirs")
     }
 }
 
 struct Tally(usize);
 
 impl Sink for Tally {
-    fn met(&mut self, _: Peer, _: Identity) {}
-    fn frame(&mut self, _: Peer, _: &[u8]) {
+    fn met(&mut self, _: Peer, _: Identity) -> Result<(), Again> {
+        Ok(())
+    }
+    fn frame(&mut self, _: Peer, _: &[u8]) -> Flow {
         self.0 += 1;
+        Flow::Continue
     }
     fn done(&mut self, _: Token) {}
     fn refused(&mut self, _: Token) {}
@@ -147,7 +157,7 @@ impl Sink for Tally {
 fn small_frames_allocate_nothing() {
     let mut nodes = World::new(0, [Setup::UD; 2]).nodes;
     let configs = [nodes[1].config, nodes[0].config];
-    let (mut there, mut back) = (Shuttle(Vec::new()), Shuttle(Vec::new()));
+    let (mut there, mut back) = (LastPacket(Vec::new()), LastPacket(Vec::new()));
     let (mut tally, mut warm) = (Tally(0), 0);
     for turn in 0..20_000 {
         if turn == 10_000 {

@@ -2,8 +2,8 @@
 
 use slab::Slab;
 use transport::{Fault, Peer, Token};
-use verbs_backend::packet::{Card, Header, LinkEnd, Location};
-use verbs_backend::protocol::{Full, LinkId, Route, Wire};
+use verbs_backend::packet::{ConnEnd, Header, Location, SessionHeader};
+use verbs_backend::protocol::{ConnId, Full, Route, Wire};
 use zerocopy::IntoBytes;
 
 /// What each carrier's send queue takes between two polls.
@@ -20,7 +20,7 @@ pub enum Carrier {
     },
 }
 
-struct Link {
+struct Connection {
     peer: Peer,
     queue_pair: u32,
     /// The place and the queue pair at the other end.
@@ -39,7 +39,7 @@ pub struct SimWire {
     place: usize,
     mtu: u16,
     slots: usize,
-    links: Slab<Link>,
+    conns: Slab<Connection>,
     queue_pairs: u32,
     room: [u32; 2],
 }
@@ -53,30 +53,30 @@ impl SimWire {
         (self.place, self.room, self.was_full) = (place, [SEND_QUEUE; 2], false);
     }
 
-    fn link(&mut self, queue_pair: u32) -> Option<&mut Link> {
-        self.links.iter_mut().map(|(_, link)| link).find(|link| link.queue_pair == queue_pair)
+    fn conn(&mut self, queue_pair: u32) -> Option<&mut Connection> {
+        self.conns.iter_mut().map(|(_, conn)| conn).find(|conn| conn.queue_pair == queue_pair)
     }
 
-    pub fn links(&self) -> usize {
-        self.links.len()
+    pub fn conns(&self) -> usize {
+        self.conns.len()
     }
 
     pub fn owner(&mut self, queue_pair: u32) -> Option<Peer> {
-        self.link(queue_pair).map(|link| link.peer)
+        self.conn(queue_pair).map(|conn| conn.peer)
     }
 
     /// Once a connection has lost a packet, it delivers no later one.
     pub fn is_severed(&mut self, queue_pair: u32, now: bool) -> bool {
-        self.link(queue_pair).is_none_or(|link| {
-            link.severed |= now;
-            link.severed
+        self.conn(queue_pair).is_none_or(|conn| {
+            conn.severed |= now;
+            conn.severed
         })
     }
 
     pub fn accepts(&mut self, to: u32, from: u32) -> bool {
-        self.link(to).is_some_and(|link| {
+        self.conn(to).is_some_and(|conn| {
             let (_, joined) =
-                link.joined.expect("nothing is sent to a queue pair that is not ready");
+                conn.joined.expect("nothing is sent to a queue pair that is not ready");
             assert_eq!(joined, from, "the ends of a connection name each other");
             true
         })
@@ -100,56 +100,56 @@ impl Wire for SimWire {
         &mut self,
         route: Route,
         header: &Header,
-        card: Option<&Card>,
+        session_header: Option<&SessionHeader>,
         body: &[u8],
     ) -> Result<(), Full> {
         self.take_room(Full::Ud)?;
-        let packet = [header.as_bytes(), card.map_or(&[], Card::as_bytes), body].concat();
+        let packet =
+            [header.as_bytes(), session_header.map_or(&[], SessionHeader::as_bytes), body].concat();
         assert!(packet.len() <= route.mtu.into() || route.mtu < 256, "a datagram fits the MTU");
         self.outbox.push((route.queue_pair as usize, Carrier::Ud, packet));
         Ok(())
     }
 
-    fn send_rc(&mut self, link: LinkId, header: &Header, body: &[u8]) -> Result<(), Full> {
+    fn send_rc(&mut self, conn: ConnId, header: &Header, body: &[u8]) -> Result<(), Full> {
         self.take_room(Full::Rc)?;
-        let link = &self.links[link.into()];
-        let (place, to) = link.joined.expect("only a connected queue pair sends");
-        let carrier = Carrier::Rc { from: link.queue_pair, to, sender: self.place };
+        let conn = &self.conns[conn.into()];
+        let (place, to) = conn.joined.expect("only a connected queue pair sends");
+        let carrier = Carrier::Rc { from: conn.queue_pair, to, sender: self.place };
         self.outbox.push((place, carrier, [header.as_bytes(), body].concat()));
         Ok(())
     }
 
-    fn open_link(&mut self, peer: Peer) -> Result<(LinkId, LinkEnd), Fault> {
-        assert!(self.links.len() < self.slots, "the pool is bounded");
+    fn open_conn(&mut self, peer: Peer) -> Result<(ConnId, ConnEnd), Fault> {
+        assert!(self.conns.len() < self.slots, "the pool is bounded");
         if self.exhausted {
             return Err(Fault::LockedMemory);
         }
         self.queue_pairs += 1;
         let queue_pair = self.queue_pairs;
-        let link = self.links.insert(Link { peer, queue_pair, joined: None, severed: false });
-        Ok((link as LinkId, LinkEnd { queue_pair: queue_pair.into(), first_packet: 0.into() }))
+        let conn = self.conns.insert(Connection { peer, queue_pair, joined: None, severed: false });
+        Ok((conn as ConnId, ConnEnd { queue_pair: queue_pair.into(), first_packet: 0.into() }))
     }
 
-    fn connect_link(&mut self, link: LinkId, route: Route, to: &LinkEnd) -> Result<(), Fault> {
+    fn establish_conn(&mut self, conn: ConnId, route: Route, to: &ConnEnd) -> Result<(), Fault> {
         let other = (route.queue_pair as usize, to.queue_pair.get());
-        assert_eq!(self.links[link.into()].joined.replace(other), None, "it connects once");
+        assert_eq!(self.conns[conn.into()].joined.replace(other), None, "it connects once");
         Ok(())
     }
 
-    fn close_link(&mut self, link: LinkId) -> Vec<Token> {
-        self.links.remove(link.into());
-        Vec::new()
+    fn close_conn(&mut self, conn: ConnId, _: impl FnMut(Token)) {
+        self.conns.remove(conn.into());
     }
 
-    fn is_copying(&self, _: LinkId) -> bool {
+    fn is_copying(&self, _: ConnId) -> bool {
         false
     }
 
-    fn obstacle(&mut self, _: Route) -> Option<Fault> {
+    fn local_fault(&mut self, _: Route) -> Option<Fault> {
         self.down.then_some(Fault::PortDown)
     }
 
-    fn ends(&self, route: Route) -> (String, String) {
+    fn ends(&self, route: Route) -> (impl std::fmt::Display, impl std::fmt::Display) {
         (format!("port {}", self.place), format!("port {}", route.queue_pair))
     }
 }

@@ -237,7 +237,7 @@ impl World {
             }
             Happening::Break(queue_pair) => {
                 if let Some(peer) = node.wire.owner(queue_pair) {
-                    node.protocol.link_failed(peer, Fault::Unreachable, &mut node.wire);
+                    node.protocol.conn_failed(peer, Fault::Unreachable, &mut node.wire);
                 }
             }
             Happening::Arrival(Carrier::Rc { to, from, sender }, packet) => {

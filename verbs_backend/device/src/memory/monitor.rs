@@ -15,26 +15,15 @@ use std::sync::atomic::{AtomicBool, AtomicI32};
 use std::sync::{Arc, Barrier, Mutex, MutexGuard, Once, PoisonError};
 use std::thread::{JoinHandle, yield_now};
 
+use linux_raw_sys::general::*;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
 use zerocopy::IntoBytes;
 
-// From linux/userfaultfd.h. Each request's argument is an array of 64-bit words.
-const USER_MODE_ONLY: u32 = 1;
-const API: u64 = 0xaa;
-const FEATURES: u64 = FEATURE_PAGEFAULT_FLAG_WP | FEATURE_REMAP | FEATURE_REMOVE | FEATURE_UNMAP;
-const FEATURE_PAGEFAULT_FLAG_WP: u64 = 1;
-const FEATURE_REMAP: u64 = 1 << 2;
-const FEATURE_REMOVE: u64 = 1 << 3;
-const FEATURE_UNMAP: u64 = 1 << 6;
-const REQUEST_REGISTER: u32 = 0x00;
-const REQUEST_WRITEPROTECT: u32 = 0x06;
-const REQUEST_CONTINUE: u32 = 0x07;
-const REQUEST_API: u32 = 0x3f;
-const REGISTER_MODE_WP: u64 = 1 << 1;
-const EVENT_REMAP: u8 = 0x14;
-const EVENT_REMOVE: u8 = 0x15;
-const EVENT_UNMAP: u8 = 0x16;
+const FEATURES: u32 = UFFD_FEATURE_PAGEFAULT_FLAG_WP
+    | UFFD_FEATURE_EVENT_REMAP
+    | UFFD_FEATURE_EVENT_REMOVE
+    | UFFD_FEATURE_EVENT_UNMAP;
 
 /// How many changes can wait. With more, they merge into one change of everything.
 pub(super) const BACKLOG: usize = 1024;
@@ -69,12 +58,13 @@ impl Monitor {
         let shared = Arc::new(Shared { faults: descriptor::open()?, stop, changes });
         let ready = Arc::new(Barrier::new(2));
         let (theirs, their_ready) = (shared.clone(), ready.clone());
-        let thread = request(shared.faults, REQUEST_API, [API, FEATURES, 0]).and_then(|()| {
-            transport::thread::spawn("rsmlx-pages", move || {
-                their_ready.wait();
-                theirs.listen();
-            })
-        });
+        let thread = request(shared.faults, _UFFDIO_API, [UFFD_API.into(), FEATURES.into(), 0])
+            .and_then(|()| {
+                platform::thread::spawn("rsmlx-pages", move || {
+                    their_ready.wait();
+                    theirs.listen();
+                })
+            });
         let thread = thread.inspect_err(|_| descriptor::close(yield_now))?;
         // A thread allocates as it starts, so nothing may be watched before then.
         ready.wait();
@@ -83,8 +73,8 @@ impl Monitor {
 
     /// Reports changes to these whole pages from now until they are unmapped.
     pub fn watch(&self, range: &Range<usize>) -> io::Result<()> {
-        let words = [range.start as u64, range.len() as u64, REGISTER_MODE_WP, 0];
-        request(self.shared.faults, REQUEST_REGISTER, words)
+        let words = [range.start as u64, range.len() as u64, UFFDIO_REGISTER_MODE_WP.into(), 0];
+        request(self.shared.faults, _UFFDIO_REGISTER, words)
     }
 
     /// Whether every change begun before this call is among the next [`changes`](Self::changes).
@@ -92,7 +82,7 @@ impl Monitor {
     /// The kernel unmaps first and tells us afterwards, and in between another thread can map and
     /// use the same addresses. For just that long it answers this empty request with `EAGAIN`.
     pub fn is_settled(&self) -> bool {
-        is_invalid(request(self.shared.faults, REQUEST_WRITEPROTECT, [0; 3]))
+        is_invalid(request(self.shared.faults, _UFFDIO_WRITEPROTECT, [0; 3]))
     }
 
     /// Whether these whole pages lie in one mapping that is watched. `shmat` can replace a mapping
@@ -102,7 +92,7 @@ impl Monitor {
     /// it has found the mapping. Otherwise it says `ENOENT`.
     pub fn is_watching(&self, range: &Range<usize>) -> bool {
         let words = [range.start as u64, range.len() as u64, 0, 0];
-        is_invalid(request(self.shared.faults, REQUEST_CONTINUE, words))
+        is_invalid(request(self.shared.faults, _UFFDIO_CONTINUE, words))
     }
 
     pub fn changes(&mut self) -> impl Iterator<Item = Change> {
@@ -145,10 +135,10 @@ impl Shared {
             return;
         }
         let [_, first, second, third] = message.map(|word| word as usize);
-        let change = match message.as_bytes()[0] {
-            EVENT_REMOVE => Change { range: first..second, unmapped: false },
-            EVENT_UNMAP => Change { range: first..second, unmapped: true },
-            EVENT_REMAP => Change { range: first..first + third, unmapped: true },
+        let change = match message.as_bytes()[0].into() {
+            UFFD_EVENT_REMOVE => Change { range: first..second, unmapped: false },
+            UFFD_EVENT_UNMAP => Change { range: first..second, unmapped: true },
+            UFFD_EVENT_REMAP => Change { range: first..first + third, unmapped: true },
             _ => return,
         };
         if changes.len() < BACKLOG {
@@ -164,9 +154,10 @@ fn is_invalid(answer: io::Result<()>) -> bool {
     answer.is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL))
 }
 
+/// Each request's argument is an array of 64-bit words.
 fn request<const N: usize>(fd: RawFd, number: u32, mut words: [u64; N]) -> io::Result<()> {
     // SAFETY: the request's code holds the size of `words`, and the kernel touches no more.
-    match unsafe { libc::ioctl(fd, libc::_IOWR::<[u64; N]>(0xaa, number), words.as_mut_ptr()) } {
+    match unsafe { libc::ioctl(fd, libc::_IOWR::<[u64; N]>(UFFDIO, number), words.as_mut_ptr()) } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
     }
@@ -214,7 +205,7 @@ mod descriptor {
             };
         });
         // Unprivileged processes may have one only if it leaves the kernel's own faults alone.
-        let flags = UserfaultfdFlags::from_bits_retain(USER_MODE_ONLY)
+        let flags = UserfaultfdFlags::from_bits_retain(UFFD_USER_MODE_ONLY)
             | UserfaultfdFlags::CLOEXEC
             | UserfaultfdFlags::NONBLOCK;
         lock(yield_now);

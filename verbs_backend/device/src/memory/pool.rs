@@ -2,8 +2,8 @@
 
 use std::ptr::null_mut;
 
+use platform::fork::Owner;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
-use transport::fork::Owner;
 
 use super::region::{MemoryAccess, Region};
 use super::registrar::register;

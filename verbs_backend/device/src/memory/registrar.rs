@@ -7,8 +7,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use transport::Buffer;
-use transport::fork::PerProcess;
+use platform::Shared;
+use platform::fork::PerProcess;
 
 use super::cache::{Bounds, Cache, Key, Lookup};
 use super::region::{MemoryAccess, Region};
@@ -19,16 +19,16 @@ const MOST_ENTRIES: usize = 1024;
 const MOST_BYTES: u64 = 4 << 30;
 
 #[derive(Default)]
-struct Shared {
+struct SharedCache {
     users: usize,
     next_user: u64,
     /// `Some(None)` if the kernel would not let us watch memory.
     cache: Option<Option<Cache<Region>>>,
 }
 
-impl Shared {
+impl SharedCache {
     fn lock() -> MutexGuard<'static, Self> {
-        static SHARED: PerProcess<Mutex<Shared>> = PerProcess::new();
+        static SHARED: PerProcess<Mutex<SharedCache>> = PerProcess::new();
         SHARED.get().lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -63,7 +63,7 @@ pub(super) fn register(
             Error::Verb { source, .. } => source.raw_os_error() != Some(libc::EFAULT),
             other => matches!(other, Error::LockedMemory { .. }),
         };
-        if short && Shared::lock().running().is_some_and(Cache::shed) {
+        if short && SharedCache::lock().running().is_some_and(Cache::shed) {
             Region::new(port, at, len, access)
         } else {
             Err(error)
@@ -83,7 +83,7 @@ impl Registrar {
     /// Without `cache`, each registration covers its exact range and ends when it is dropped.
     pub fn new(port: &Port, cache: bool) -> Self {
         let user = (cache && !port.is_inherited()).then(|| {
-            let mut shared = Shared::lock();
+            let mut shared = SharedCache::lock();
             shared.users += 1;
             shared.next_user += 1;
             shared.next_user
@@ -92,22 +92,27 @@ impl Registrar {
     }
 
     /// Makes `buffer`, which must not be empty, reachable until the result is dropped.
-    pub fn acquire(&self, buffer: Buffer, access: MemoryAccess) -> Result<Registration> {
+    pub fn acquire(&self, buffer: Shared, access: MemoryAccess) -> Result<Registration> {
         if self.port.is_inherited() {
             return Err(Error::Forked);
         }
         let (start, end) = (buffer.address(), buffer.address().saturating_add(buffer.len()));
         let key = self.user.map(|user| Key { user, start, end, access });
-        let found = key.and_then(|key| Some(Shared::lock().started()?.find(&key)));
+        let found = key.and_then(|key| Some(SharedCache::lock().started()?.find(&key)));
         if let Some(Lookup::Hit(region)) = found {
             self.hits.fetch_add(1, Relaxed);
             return Ok(Registration { region, buffer });
         }
         self.misses.fetch_add(1, Relaxed);
         // Pinning is slow, so it runs unlocked. The pages cannot change: they are in use.
-        let region = Arc::new(register(&self.port, buffer.as_ptr(), buffer.len(), access)?);
+        let region = Arc::new(register(
+            &self.port,
+            std::ptr::with_exposed_provenance_mut(start),
+            buffer.len(),
+            access,
+        )?);
         if let (Some(key), Some(Lookup::Miss)) = (key, found)
-            && let Some(cache) = Shared::lock().running()
+            && let Some(cache) = SharedCache::lock().running()
         {
             cache.insert(key, &region);
         }
@@ -117,7 +122,7 @@ impl Registrar {
     /// Unpins cached pages that the application has given up. Call it now and then.
     pub fn sweep(&self) {
         if self.user.is_some()
-            && let Some(cache) = Shared::lock().running()
+            && let Some(cache) = SharedCache::lock().running()
         {
             cache.sweep();
         }
@@ -137,7 +142,7 @@ impl Registrar {
 impl Drop for Registrar {
     fn drop(&mut self) {
         let Some(user) = self.user.filter(|_| !self.port.is_inherited()) else { return };
-        let mut shared = Shared::lock();
+        let mut shared = SharedCache::lock();
         shared.users -= 1;
         if shared.users == 0 {
             shared.cache = None;
@@ -150,7 +155,7 @@ impl Drop for Registrar {
 /// A buffer that the adapter can reach, at its own virtual address. Dropping it is the release.
 pub struct Registration {
     region: Arc<Region>,
-    buffer: Buffer,
+    buffer: Shared,
 }
 
 impl Registration {

@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use pages::{Child, LEN, REPLACEMENTS, map, monitor_threads, private};
-use transport::Buffer;
+use platform::Shared;
 
 use super::MemoryAccess::{self, LocalRead, LocalWrite, RemoteRead, RemoteWrite};
 use super::cache::{Bounds, Cache, Key, Lookup};
@@ -20,12 +20,12 @@ fn cache(entries: usize, bytes: usize) -> Cache<()> {
     Cache::new(Bounds { entries, bytes }).unwrap()
 }
 
-fn key(buffer: Buffer, access: MemoryAccess) -> Key {
+fn key(buffer: Shared, access: MemoryAccess) -> Key {
     Key { user: 1, start: buffer.address(), end: buffer.address() + buffer.len(), access }
 }
 
 /// Uses a buffer as a transfer would, and says whether it was cached.
-fn hits(cache: &mut Cache<()>, buffer: Buffer, access: MemoryAccess) -> bool {
+fn hits(cache: &mut Cache<()>, buffer: Shared, access: MemoryAccess) -> bool {
     match cache.find(&key(buffer, access)) {
         Lookup::Hit(_) => return true,
         Lookup::Miss => cache.insert(key(buffer, access), &Arc::new(())),
@@ -34,7 +34,7 @@ fn hits(cache: &mut Cache<()>, buffer: Buffer, access: MemoryAccess) -> bool {
     false
 }
 
-fn discard(buffer: Buffer) {
+fn discard(buffer: Shared) {
     // SAFETY: the buffer is the test's own.
     assert_eq!(unsafe { libc::madvise(buffer.as_ptr().cast(), LEN, libc::MADV_DONTNEED) }, 0);
 }
@@ -130,7 +130,7 @@ fn pages_replaced_by_another_thread_are_never_served() {
     let (mut cache, buffer) = (cache(64, usize::MAX), private(LEN));
     let (_, _, map_again) = REPLACEMENTS[2];
     for round in 0..50 {
-        buffer.fill(&[1]);
+        buffer.destination().fill(&[1]);
         assert!((0..2).any(|_| hits(&mut cache, buffer, LocalRead)));
         std::thread::scope(|scope| {
             scope.spawn(|| map_again(buffer));
@@ -156,7 +156,7 @@ fn threads_that_free_and_fork_never_deadlock_with_the_monitor() {
                     let blocks = vec![vec![1u8; len]; 4];
                     if let Some(cache) = &mut *shared.lock().unwrap() {
                         // SAFETY: only its address is used.
-                        hits(cache, unsafe { Buffer::new(blocks[3].as_ptr(), len) }, LocalRead);
+                        hits(cache, unsafe { Shared::new(blocks[3].as_ptr(), len) }, LocalRead);
                     }
                     drop(blocks);
                     // SAFETY: it gives back free pages, under malloc's locks.

@@ -3,37 +3,37 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::null_mut;
 
-use transport::Buffer;
+use platform::Shared;
 
 pub const LEN: usize = 64 << 10;
 const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 const PRIVATE: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
 
 /// Each of these leaks its memory, so that no address is reused by chance.
-pub fn map(at: *mut u8, len: usize, flags: i32, fd: i32) -> Buffer {
+pub fn map(at: *mut u8, len: usize, flags: i32, fd: i32) -> Shared {
     let fixed = if at.is_null() { 0 } else { libc::MAP_FIXED };
     // SAFETY: callers name only addresses that they own.
     unsafe {
         let start = libc::mmap(at.cast(), len, READ_WRITE, flags | fixed, fd, 0);
         assert_ne!(start, libc::MAP_FAILED);
-        Buffer::new(start.cast(), len)
+        Shared::new(start.cast(), len)
     }
 }
 
-pub fn private(len: usize) -> Buffer {
+pub fn private(len: usize) -> Shared {
     map(null_mut(), len, PRIVATE, -1)
 }
 
-fn top_of_heap(len: usize) -> Buffer {
+fn top_of_heap(len: usize) -> Shared {
     // SAFETY: malloc copes with another user of the break.
     unsafe {
         libc::sbrk(((libc::sbrk(0) as usize).wrapping_neg() % LEN) as isize);
-        Buffer::new(libc::sbrk(len as isize).cast(), len)
+        Shared::new(libc::sbrk(len as isize).cast(), len)
     }
 }
 
 /// A name, a source of memory, and a way to put other pages at its address.
-pub type Replacement = (&'static str, fn(usize) -> Buffer, fn(Buffer));
+pub type Replacement = (&'static str, fn(usize) -> Shared, fn(Shared));
 
 macro_rules! ok {
     ($call:expr) => {
@@ -42,16 +42,16 @@ macro_rules! ok {
     };
 }
 
-fn map_again(buffer: Buffer) {
+fn map_again(buffer: Shared) {
     map(buffer.as_ptr(), buffer.len(), PRIVATE, -1);
 }
 
-fn move_pages(from: Buffer, to: Buffer) {
+fn move_pages(from: Shared, to: Shared) {
     let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
     ok!(libc::mremap(from.as_ptr().cast(), from.len(), to.len(), flags, to.as_ptr()));
 }
 
-fn attach_over(buffer: Buffer) {
+fn attach_over(buffer: Shared) {
     // SAFETY: it only makes a segment.
     let id = unsafe { libc::shmget(libc::IPC_PRIVATE, buffer.len(), 0o600) };
     ok!(libc::shmat(id, buffer.as_ptr().cast(), libc::SHM_REMAP));

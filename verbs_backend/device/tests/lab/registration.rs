@@ -1,9 +1,10 @@
 use std::os::fd::AsRawFd;
 use std::ptr::null_mut;
 
+use platform::Shared;
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::process::{Resource, Rlimit, setrlimit};
-use transport::{Buffer, Fault};
+use transport::Fault;
 use verbs_device::MemoryAccess::{LocalRead, LocalWrite, RemoteRead, RemoteWrite};
 use verbs_device::*;
 
@@ -11,13 +12,13 @@ use crate::loopback::{Loopback, signalled, success};
 use crate::pages::{Child, LEN, REPLACEMENTS, map, private};
 use crate::sh;
 
-fn remote(buffer: Buffer, registration: &Registration) -> Remote {
+fn remote(buffer: Shared, registration: &Registration) -> Remote {
     Remote { address: buffer.address() as u64, rkey: registration.rkey() }
 }
 
 /// Fills the buffer, and says whether a peer's read then finds those bytes.
-fn reads_back(lab: &Loopback, registrar: &Registrar, buffer: Buffer, byte: u8) -> bool {
-    buffer.fill(&[byte; LEN]);
+fn reads_back(lab: &Loopback, registrar: &Registrar, buffer: Shared, byte: u8) -> bool {
+    buffer.destination().fill(&[byte; LEN]);
     let registration = registrar.acquire(buffer, RemoteRead).unwrap();
     lab.read(remote(buffer, &registration), LEN).unwrap() == [byte; LEN]
 }
@@ -81,7 +82,7 @@ fn untouched_and_read_only_memory_can_be_a_source() {
     assert!(reads_back(&lab, &registrar, untouched, 4) && registrar.hits() == 1);
 
     // SAFETY: it is only read.
-    let text = unsafe { Buffer::new(TEXT.as_ptr(), TEXT.len()) };
+    let text = unsafe { Shared::new(TEXT.as_ptr(), TEXT.len()) };
     assert!(matches!(registrar.acquire(text, LocalWrite), Err(Error::Verb { .. })));
     let from = registrar.acquire(text, LocalRead).unwrap();
     let to = registrar.acquire(target, RemoteWrite).unwrap();
@@ -89,7 +90,7 @@ fn untouched_and_read_only_memory_can_be_a_source() {
     unsafe { lab.near.write(remote(target, &to), signalled(1, &[from.span(1, u32::MAX)])) }
         .unwrap();
     assert_eq!(success(&lab.sends), (1, None));
-    assert_eq!(target.bytes()[4998..5000], [9, 0]);
+    assert_eq!(target.source().bytes()[4998..5000], [9, 0]);
 }
 
 #[test]

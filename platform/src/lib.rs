@@ -1,0 +1,13 @@
+//! What every layer needs in order to be a good guest in a process: the application's buffers,
+//! copies, locks, threads, forks and the heap.
+
+pub mod buffer;
+pub mod copy;
+pub mod fork;
+pub mod heap;
+mod lock;
+pub mod scheduler;
+pub mod thread;
+
+pub use buffer::{Destination, Shared, Source};
+pub use lock::{Guard, Lock, Overlap, Poisonable, Poisoned, Threading, try_with};

@@ -1,0 +1,71 @@
+//! Giving up the CPU when, and only when, another thread wants it.
+//!
+//! Counting CPUs and ranks misses cgroup quotas, other jobs and threads pinned together. The
+//! scheduler knows better: a thread that is being switched out against its will shares its core.
+
+use std::cell::Cell;
+use std::mem::MaybeUninit;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// Empty polls between looks at the scheduler while a core is ours: some tens of microseconds.
+const ALONE_POLLS: u32 = 4096;
+/// Empty polls between yields while it is not.
+const OVERSUBSCRIBED_POLLS: u32 = 4;
+/// Yields between checks that they still hand the core to anybody.
+const YIELDS_PER_CHECK: u32 = 64;
+
+static OVERSUBSCRIBED: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    /// This thread's involuntary switches at the last look, and its yields since.
+    static SEEN: Cell<(libc::c_long, u32)> = const { Cell::new((0, 0)) };
+}
+
+/// Whether this process has to share its cores.
+#[inline]
+pub fn is_oversubscribed() -> bool {
+    OVERSUBSCRIBED.load(Relaxed)
+}
+
+/// Takes the number of polls in a row that found nothing, and returns the number to count on from.
+/// Call it with no lock held.
+#[inline]
+pub fn idle(polls: u32) -> u32 {
+    if polls < if is_oversubscribed() { OVERSUBSCRIBED_POLLS } else { ALONE_POLLS } {
+        return polls + 1;
+    }
+    consider_yielding();
+    0
+}
+
+#[cold]
+fn consider_yielding() {
+    let (before, yields) = SEEN.get();
+    if is_oversubscribed() {
+        std::thread::yield_now();
+        if yields < YIELDS_PER_CHECK {
+            return SEEN.set((before, yields + 1));
+        }
+    }
+    let mut now = switches();
+    if is_oversubscribed() {
+        OVERSUBSCRIBED.store(now - before >= 2, Relaxed);
+    } else if now != before {
+        // A kernel thread can preempt anyone once. A competitor is still there when we yield.
+        let preempted = now;
+        (0..4).for_each(|_| std::thread::yield_now());
+        now = switches();
+        OVERSUBSCRIBED.store(now != preempted, Relaxed);
+    }
+    SEEN.set((now, 0));
+}
+
+fn switches() -> libc::c_long {
+    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
+    // SAFETY: `usage` is writable, and all zeroes is a valid `rusage` should the call fail.
+    unsafe {
+        libc::getrusage(libc::RUSAGE_THREAD, usage.as_mut_ptr());
+        usage.assume_init().ru_nivcsw
+    }
+}

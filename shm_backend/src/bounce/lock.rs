@@ -1,0 +1,34 @@
+//! Who is using a bounce buffer. It is also compiled on loom's atomics.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::AtomicU64;
+
+/// 0 if the buffer is free, or else the name of the peer with which the segment's owner
+/// exchanges the frame. The sender acquires it, and the reader releases it.
+#[derive(Default)]
+#[repr(transparent)]
+pub struct BufferLock(AtomicU64);
+
+impl BufferLock {
+    #[inline(always)]
+    pub fn acquire(&self, peer: u64) -> bool {
+        // Acquire: pairs with the Release in `release`.
+        self.is_held_by(0) && self.0.compare_exchange(0, peer, Acquire, Relaxed).is_ok()
+    }
+
+    #[inline(always)]
+    pub fn is_held_by(&self, peer: u64) -> bool {
+        self.0.load(Relaxed) == peer
+    }
+
+    #[inline(always)]
+    pub fn release(&self) {
+        self.0.store(0, Release);
+    }
+
+    /// Releases it if `peer`, who has gone, still has it. The owner may have written to it last.
+    pub fn evict(&self, peer: u64) {
+        _ = self.0.compare_exchange(peer, 0, Release, Relaxed);
+    }
+}

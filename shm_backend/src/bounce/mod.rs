@@ -1,0 +1,178 @@
+//! Room for long frames, which the two ends of a pair use in turn.
+//!
+//! A sender claims a bounce buffer in either segment, fills it, and sends a [`Descriptor`] as a
+//! record. The reader frees it. Nobody keeps a free buffer, so a peer that stops polling
+//! holds only what was sent to it.
+
+mod lock;
+mod pool;
+mod strategy;
+#[cfg(test)]
+mod tests;
+
+use std::marker::PhantomData;
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+
+use platform::copy::{self, READ_AHEAD};
+use transport::Identity;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use lock::BufferLock;
+pub use pool::BufferPool;
+use strategy::CopyStrategy;
+
+use crate::ring::LINE;
+use crate::segment::{LONG_FRAME, Segment};
+
+/// The buffers of one segment.
+pub const BUFFERS: u8 = 8;
+
+/// A copy is a tenth faster between addresses that are aligned alike, to this many bytes.
+const ALIGNMENT: usize = LINE;
+
+/// A line for the claim, and then the frame.
+#[derive(Clone, Copy)]
+pub struct BounceBuffer<'a> {
+    start: NonNull<u8>,
+    segment: PhantomData<&'a Segment>,
+}
+
+impl<'a> BounceBuffer<'a> {
+    pub const LEN: usize = (LINE + ALIGNMENT + LONG_FRAME).next_multiple_of(2 * LINE);
+
+    /// # Safety
+    /// `start` is aligned to a line, and [`LEN`](Self::LEN) bytes there stay mapped for `'a`.
+    #[inline(always)]
+    pub unsafe fn new(start: NonNull<u8>) -> Self {
+        Self { start, segment: PhantomData }
+    }
+
+    #[inline(always)]
+    pub fn lock(self) -> &'a BufferLock {
+        // SAFETY: the promise of `new`, and any bytes make one.
+        unsafe { self.start.cast().as_ref() }
+    }
+
+    #[cfg(test)]
+    pub fn address(self) -> usize {
+        self.start.addr().get()
+    }
+
+    /// Frees the buffer if it is in use with `peer`, who has gone.
+    pub fn evict(self, peer: Identity) {
+        self.lock().evict(name(peer));
+    }
+
+    /// The frame of `descriptor`, on its way into our cache. One that would leave the buffer is
+    /// moved back into it.
+    #[inline(always)]
+    pub fn frame(self, descriptor: Descriptor) -> &'a [u8] {
+        let len = usize::from(descriptor.len).min(LONG_FRAME);
+        let start = usize::from(descriptor.start).min(ALIGNMENT + LONG_FRAME - len);
+        // SAFETY: the range is in the buffer, and no sender writes it until it is freed. One that
+        // does so anyway changes only data: headers are copied out before they are checked.
+        let frame =
+            unsafe { std::slice::from_raw_parts(self.start.add(LINE + start).as_ptr(), len) };
+        for half in [frame, &frame[frame.len() / 2..]] {
+            (0..READ_AHEAD)
+                .for_each(|line| copy::prefetch(half.as_ptr().wrapping_add(line * LINE)));
+        }
+        copy::prefetch_for_write(self.start.as_ptr());
+        frame
+    }
+}
+
+fn name(who: Identity) -> u64 {
+    who.endpoint.wrapping_add(who.context.into()).max(1)
+}
+
+/// Says which buffer holds a frame.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C, packed)]
+pub struct Descriptor {
+    start: u16,
+    pub len: u16,
+    /// The receiver's buffers come first, and then the sender's.
+    pub place: u8,
+}
+
+/// A buffer that is ours to fill.
+pub struct Claimed<'a> {
+    buffer: BounceBuffer<'a>,
+    pub place: u8,
+}
+
+impl Claimed<'_> {
+    /// Writes a frame, about `skip` bytes into the buffer. Lines that are in our cache need no
+    /// `strategy`.
+    #[inline(always)]
+    pub fn fill(
+        self,
+        skip: usize,
+        head: &[u8],
+        body: &[u8],
+        strategy: Option<(&mut CopyStrategy, bool)>,
+    ) -> Descriptor {
+        let (Self { buffer, place }, len) = (self, head.len() + body.len());
+        assert!(skip + len <= LONG_FRAME);
+        let start = skip + body.as_ptr().addr().wrapping_sub(head.len()) % ALIGNMENT;
+        // SAFETY: the buffer has room for the frame at that start, and on to the end of a line. The
+        // claim gives it to this sender alone.
+        unsafe {
+            let to = buffer.start.add(LINE + start).as_ptr();
+            copy::plain(to, head);
+            match strategy.filter(|_| body.len() >= copy::BULK) {
+                Some((strategy, theirs)) => strategy.write(to.add(head.len()), body, theirs),
+                None => copy::rewrite(to.add(head.len()), body),
+            }
+        }
+        Descriptor { start: start as u16, len: len as u16, place }
+    }
+}
+
+/// The two ends of a pair, each with its segment.
+#[derive(Clone, Copy)]
+pub struct Ends<'a> {
+    pub us: (Identity, &'a Segment),
+    pub them: (Identity, &'a Segment),
+}
+
+impl<'a> Ends<'a> {
+    /// The buffer at a place in a descriptor of ours, and the end that does not own it.
+    #[inline(always)]
+    fn buffer(self, place: u8) -> (BounceBuffer<'a>, Identity) {
+        match place.checked_sub(BUFFERS) {
+            None => (self.them.1.buffer(place), self.us.0),
+            Some(index) => (self.us.1.buffer(index), self.them.0),
+        }
+    }
+
+    #[inline(always)]
+    pub fn claim(self, place: u8) -> Option<Claimed<'a>> {
+        let (buffer, peer) = self.buffer(place);
+        buffer.lock().acquire(name(peer)).then_some(Claimed { buffer, place })
+    }
+
+    /// A hint that `place` is claimed soon.
+    #[inline(always)]
+    pub fn prepare(self, place: u8) {
+        copy::prefetch_for_write(self.buffer(place).0.start.as_ptr());
+    }
+
+    /// Whether a buffer will come free as soon as both ends poll.
+    pub fn use_any(self) -> bool {
+        (0..2 * BUFFERS).any(|place| self.uses(place))
+    }
+
+    #[inline(always)]
+    pub fn uses(self, place: u8) -> bool {
+        let (buffer, peer) = self.buffer(place);
+        buffer.lock().is_held_by(name(peer))
+    }
+
+    /// Frees the buffer of a descriptor that could not be sent.
+    pub fn withdraw(self, descriptor: Descriptor) {
+        self.buffer(descriptor.place).0.lock().release();
+    }
+}
