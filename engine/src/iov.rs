@@ -87,11 +87,12 @@ fn contiguous<A>(buffers: impl Iterator<Item = Buffer<A>>, mut offset: usize) ->
 }
 
 /// The bytes of both lists in one piece, copied to `space` if they are scattered.
-#[inline]
+#[inline(always)]
 pub fn gather<'a>(lists: [&'a [Source]; 2], space: &'a mut Vec<u8>) -> Result<&'a [u8], Error> {
-    if let [[only], []] = lists {
-        return Ok(only.bytes());
-    }
+    if let [[only], []] = lists { Ok(only.bytes()) } else { copy_together(lists, space) }
+}
+
+fn copy_together<'a>(lists: [&[Source]; 2], space: &'a mut Vec<u8>) -> Result<&'a [u8], Error> {
     space.clear();
     space.try_reserve(total_len(lists[0]) + total_len(lists[1]))?;
     lists.into_iter().flatten().for_each(|source| space.extend_from_slice(source.bytes()));

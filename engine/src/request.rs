@@ -62,7 +62,7 @@ pub struct Atomic {
 impl Request {
     /// Checks that the local and remote lengths agree and are within the limits. Cuts the spans
     /// down to the local length, so that the target checks only what is touched.
-    #[inline]
+    #[inline(always)]
     pub fn validate(&mut self) -> Result<(), Error> {
         let len = total_len(&self.local);
         let valid = match &mut self.action {

@@ -27,7 +27,7 @@ const _: () = assert!(RMA_IOV_LIMIT == engine::MAX_SPANS);
 /// The peer, and the ranges of its memory.
 type Target = (u64, Spans);
 
-#[inline(never)]
+#[inline(always)]
 unsafe fn put(
     ep: &Endpoint,
     local: Sources,

@@ -3,10 +3,11 @@
 //! A sender numbers its records in ring and inbox together. A record that is ahead of that order
 //! stops its FIFO until the other one has caught up.
 
+use std::ops::ControlFlow;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use platform::copy::BULK;
-use transport::{Fault, Flow, Peer, Sink};
+use transport::{Fault, Flow, Frames, Peer, Sink};
 use zerocopy::FromBytes;
 
 use crate::inbox::{Content, InboxHeader};
@@ -47,9 +48,26 @@ impl Inbound {
     ) -> bool {
         let mut any = self.inbox_has_more(segment) && self.drain_inbox(segment, peers, sink);
         for index in bits(self.active) {
-            if let Some(first) = self.rings[usize::from(index)].watch(segment.ring(index)) {
-                any |= self.drain_ring(index, first, segment, peers, sink);
+            let (ring, consumer) = (segment.ring(index), &mut self.rings[usize::from(index)]);
+            let Some(first) = consumer.watch(ring) else { continue };
+            let (peer, before) = (self.senders[usize::from(index)], consumer.position());
+            let state = &mut peers[peer];
+            // The news of frames that the peer has processed must come before each of its own.
+            if first.is_one_line() && state.awaited.is_empty() {
+                drain_lines(peer, ring, consumer, &mut state.received, sink);
+            } else if self.drain_ring(index, first, segment, state, sink).is_break() {
+                any = true;
+                continue;
             }
+            let consumer = &self.rings[usize::from(index)];
+            // If the two of us trade single frames, ours is likely to be next, and as long as
+            // theirs.
+            let is_partner = std::mem::replace(&mut self.partner, index) == index;
+            if std::mem::take(&mut state.unanswered) == 1 && is_partner {
+                state.prepare_ring(consumer.watched.max(1));
+            }
+            consumer.release(ring);
+            any |= consumer.position() != before;
         }
         any
     }
@@ -70,18 +88,18 @@ impl Inbound {
         state.ring_in.and_then(head).is_some_and(|record| record.sequence == state.received)
     }
 
-    #[inline(always)]
+    /// Breaks if the sender has given the ring back.
+    #[inline(never)]
     fn drain_ring(
         &mut self,
         index: u8,
         mut record: Record,
         segment: &Segment,
-        peers: &mut LocalPeers,
+        state: &mut LocalPeer,
         sink: &mut impl Sink,
-    ) -> bool {
+    ) -> ControlFlow<()> {
         let (ring, peer) = (segment.ring(index), self.senders[usize::from(index)]);
-        let (consumer, state) = (&mut self.rings[usize::from(index)], &mut peers[peer]);
-        let mut spent = 0;
+        let (consumer, mut spent) = (&mut self.rings[usize::from(index)], 0);
         while record.sequence == state.received {
             let (flow, cost) = match record {
                 Record { kind: Kind::Descriptor, .. } => {
@@ -94,7 +112,7 @@ impl Inbound {
                     consumer.advance(record);
                     (state.received, state.ring_in) = (state.received.wrapping_add(1), None);
                     self.free_ring(index, segment);
-                    return true;
+                    return ControlFlow::Break(());
                 }
                 _ => {
                     let flow = consumer.read(
@@ -118,13 +136,7 @@ impl Inbound {
             }
             record = next;
         }
-        // If the two of us trade single frames, ours is likely to be next, and as long as theirs.
-        let is_partner = std::mem::replace(&mut self.partner, index) == index;
-        if std::mem::take(&mut state.unanswered) == 1 && is_partner {
-            state.prepare_ring(consumer.watched.max(1));
-        }
-        consumer.release(ring);
-        spent != 0
+        ControlFlow::Continue(())
     }
 
     pub fn free_ring(&mut self, index: u8, segment: &Segment) {
@@ -217,6 +229,51 @@ impl Inbound {
         };
         if flow != Some(Flow::Decline) {
             (peers[peer].received, peers[peer].unanswered) = (record.sequence.wrapping_add(1), 0);
+        }
+        flow
+    }
+}
+
+/// Passes on the records of one line that are next, which are most of all traffic, in one call.
+#[inline(never)]
+fn drain_lines(
+    from: Peer,
+    ring: Ring,
+    consumer: &mut Consumer,
+    sequence: &mut u16,
+    sink: &mut impl Sink,
+) {
+    let before = consumer.position();
+    sink.frames(from, &mut Lines { ring, consumer, sequence });
+    if consumer.position() - before > 1 {
+        prefetch_backlog(*consumer, ring);
+    }
+}
+
+/// They come to an end, since their space is released only afterwards.
+struct Lines<'a> {
+    ring: Ring<'a>,
+    consumer: &'a mut Consumer,
+    sequence: &'a mut u16,
+}
+
+impl Frames for Lines<'_> {
+    #[inline(always)]
+    fn lend(&mut self, mut take: impl FnMut(&[u8]) -> Flow) -> Flow {
+        let (Self { ring, consumer, sequence }, mut flow) = (self, Flow::Continue);
+        while flow == Flow::Continue
+            && let Some(record) = consumer.peek_line(*ring, **sequence)
+        {
+            flow = consumer.read(
+                *ring,
+                record,
+                #[inline(always)]
+                |frame| take(frame),
+            );
+            if flow != Flow::Decline {
+                consumer.advance(record);
+                **sequence = sequence.wrapping_add(1);
+            }
         }
         flow
     }

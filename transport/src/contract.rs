@@ -12,8 +12,8 @@ use platform::Shared;
 
 use crate::sim::Random;
 use crate::{
-    Address, Again, Copied, CopyUse, Fault, Flow, Identity, MAX_FRAME, MAX_HEAD, Memory, Notify,
-    Peer, Sent, Sink, Token, Transport,
+    Address, Again, Copied, CopyUse, Fault, Flow, Frames, Identity, MAX_FRAME, MAX_HEAD, Memory,
+    Notify, Peer, Sent, Sink, Token, Transport,
 };
 
 /// Declares a test for each clause, with these attributes. `$open` is evaluated once in each, and
@@ -86,14 +86,16 @@ impl Sink for Record {
         Ok(())
     }
 
-    fn frame(&mut self, from: Peer, frame: &[u8]) -> Flow {
-        let who = *self.peers.get(&from).expect("`met` comes before a peer's first frame");
-        let flow = self.flow.as_mut().map_or(Flow::Continue, |flow| flow());
-        if flow != Flow::Decline {
-            self.frames.push((who, frame.to_vec()));
-            self.done_before_frame = self.done.len();
-        }
-        flow
+    fn frames(&mut self, from: Peer, frames: &mut impl Frames) -> Flow {
+        frames.lend(|frame| {
+            let who = *self.peers.get(&from).expect("`met` comes before a peer's first frame");
+            let flow = self.flow.as_mut().map_or(Flow::Continue, |flow| flow());
+            if flow != Flow::Decline {
+                self.frames.push((who, frame.to_vec()));
+                self.done_before_frame = self.done.len();
+            }
+            flow
+        })
     }
 
     fn done(&mut self, token: Token) {

@@ -156,14 +156,41 @@ pub enum Flow {
     Decline,
 }
 
+/// The next frames from one peer. A sink that gets several at once does their common work once.
+pub trait Frames {
+    /// Lends each in turn to `take`, until that stops or declines, and returns its last answer.
+    /// Another call goes on with the first frame that was not taken.
+    fn lend(&mut self, take: impl FnMut(&[u8]) -> Flow) -> Flow;
+}
+
+impl Frames for &[&[u8]] {
+    #[inline(always)]
+    fn lend(&mut self, mut take: impl FnMut(&[u8]) -> Flow) -> Flow {
+        let mut flow = Flow::Continue;
+        while let (Flow::Continue, [frame, rest @ ..]) = (flow, *self) {
+            flow = take(frame);
+            if flow != Flow::Decline {
+                *self = rest;
+            }
+        }
+        flow
+    }
+}
+
 /// Receives what [`Transport::poll`] finds.
 pub trait Sink {
     /// `peer` stands for `who`. Comes before the first frame from a peer, and may be repeated. It
     /// is repeated if the sink has no memory for the peer.
     fn met(&mut self, peer: Peer, who: Identity) -> Result<(), Again>;
 
-    /// The next frame from `from`, lent for this call only.
-    fn frame(&mut self, from: Peer, frame: &[u8]) -> Flow;
+    /// The frames that are ready from `from`. Returns the answer to the last that was lent.
+    fn frames(&mut self, from: Peer, frames: &mut impl Frames) -> Flow;
+
+    /// [`frames`](Self::frames) with just one.
+    #[inline(always)]
+    fn frame(&mut self, from: Peer, frame: &[u8]) -> Flow {
+        self.frames(from, &mut &[frame][..])
+    }
 
     /// What `token` waited for has happened.
     fn done(&mut self, token: Token);

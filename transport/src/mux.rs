@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::{
-    Address, Again, Copied, Fault, Flow, Identity, Limits, Memory, Notify, Peer, RemoteKey, Sent,
-    Sink, Token, Transport,
+    Address, Again, Copied, Fault, Flow, Frames, Identity, Limits, Memory, Notify, Peer, RemoteKey,
+    Sent, Sink, Token, Transport,
 };
 
 pub struct Mux<L, N> {
@@ -140,8 +140,8 @@ impl<S: Sink, const SIDE: u32> Sink for Side<'_, S, SIDE> {
     }
 
     #[inline(always)]
-    fn frame(&mut self, from: Peer, frame: &[u8]) -> Flow {
-        self.0.frame(outer::<SIDE>(from), frame)
+    fn frames(&mut self, from: Peer, frames: &mut impl Frames) -> Flow {
+        self.0.frames(outer::<SIDE>(from), frames)
     }
 
     fn done(&mut self, token: Token) {

@@ -281,7 +281,7 @@ impl World {
     fn deliver_frames(&mut self, me: Identity, from: Identity, sink: &mut impl Sink) -> bool {
         let mut any = false;
         for _ in 0..BATCH {
-            let prompt = self.is_prompt();
+            let (prompt, most) = (self.is_prompt(), 1 + self.random.up_to(3));
             let node = self.node(me);
             if !prompt || node.channels.entry(from).or_default().frames.is_empty() {
                 break;
@@ -291,19 +291,19 @@ impl World {
             let peer = node.introduce(from);
             let channel = node.channels.entry(from).or_default();
             channel.introduced = channel.introduced || sink.met(peer, from).is_ok();
-            let (frame, notify) = &channel.frames[0];
-            let flow = if channel.introduced { sink.frame(peer, frame) } else { Flow::Decline };
-            let notify = *notify;
-            if flow == Flow::Decline {
-                break;
+            let offered: Vec<_> = channel.frames.iter().take(most).map(|it| &it.0[..]).collect();
+            let mut left = &offered[..];
+            let flow =
+                if channel.introduced { sink.frames(peer, &mut left) } else { Flow::Decline };
+            let taken = offered.len() - left.len();
+            for (_, notify) in channel.frames.drain(..taken).collect::<Vec<_>>() {
+                if let Notify::Processed(token) = notify {
+                    self.node(from).news.push_back((me, News::Done(token)));
+                }
+                self.node(from).wake();
+                any = true;
             }
-            channel.frames.pop_front();
-            if let Notify::Processed(token) = notify {
-                self.node(from).news.push_back((me, News::Done(token)));
-            }
-            self.node(from).wake();
-            any = true;
-            if flow == Flow::Stop && self.is_prompt() {
+            if flow == Flow::Decline || flow == Flow::Stop && self.is_prompt() {
                 break;
             }
         }

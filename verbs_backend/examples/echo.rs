@@ -8,7 +8,9 @@ use std::thread::{self, Thread};
 use std::time::Instant;
 
 use settings::Settings;
-use transport::{Address, Again, Fault, Flow, Identity, Notify, Peer, Sink, Token, Transport};
+use transport::{
+    Address, Again, Fault, Flow, Frames, Identity, Notify, Peer, Sink, Token, Transport,
+};
 use verbs_backend::Verbs;
 use zerocopy::IntoBytes;
 
@@ -23,9 +25,11 @@ impl Sink for Echo {
         Ok(())
     }
 
-    fn frame(&mut self, from: Peer, frame: &[u8]) -> Flow {
-        self.frames.push_back((from, frame.into()));
-        Flow::Continue
+    fn frames(&mut self, from: Peer, frames: &mut impl Frames) -> Flow {
+        frames.lend(|frame| {
+            self.frames.push_back((from, frame.into()));
+            Flow::Continue
+        })
     }
 
     fn done(&mut self, _: Token) {}

@@ -5,7 +5,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use platform::{heap, scheduler};
-use transport::{Again, Fault, Flow, Identity, Peer, Sink, Token};
+use transport::{Again, Fault, Flow, Frames, Identity, Peer, Sink, Token};
 
 use crate::adapter::Adapter;
 use crate::protocol::{Protocol, Time};
@@ -34,7 +34,7 @@ impl Sink for Absent {
     fn met(&mut self, _: Peer, _: Identity) -> Result<(), Again> {
         match *self {}
     }
-    fn frame(&mut self, _: Peer, _: &[u8]) -> Flow {
+    fn frames(&mut self, _: Peer, _: &mut impl Frames) -> Flow {
         match *self {}
     }
     fn done(&mut self, _: Token) {}

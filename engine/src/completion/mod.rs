@@ -137,14 +137,16 @@ impl Reporter {
         self.report(Completion::new(context, flags.shown(), result), flags);
     }
 
-    /// Whether an entry in the array of `read`, and nothing else, would report the next receive.
+    /// If an entry in the array of `read`, and nothing else, would report the next receive: the
+    /// flags that the receive needs to get one.
     #[inline(always)]
-    pub(crate) fn is_direct(&mut self, read: &CqRead) -> bool {
-        let (Some(ours), Some(theirs)) = (&self.receive.queue, read.queue) else { return false };
-        std::ptr::eq(&**ours, theirs)
+    pub(crate) fn direct(&mut self, read: &CqRead) -> Option<Flags> {
+        let (ours, theirs) = (self.receive.queue.as_deref()?, read.queue?);
+        let is_direct = std::ptr::eq(ours, theirs)
             && theirs.is_empty()
             && read.filled < read.slots.len()
-            && self.counter(Flags::RECEIVE).is_none()
+            && self.counter(Flags::RECEIVE).is_none();
+        is_direct.then_some(self.receive.needed)
     }
 
     /// Whether anybody will hear of the success of a send.

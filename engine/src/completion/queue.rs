@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
@@ -55,8 +55,8 @@ pub struct Failure {
 /// Failures keep their place among the other entries.
 pub struct CompletionQueue {
     entries: Lock<Entries>,
-    /// Whether there is any entry. It changes under the lock, and spares an idle reader that.
-    occupied: AtomicBool,
+    /// How many there are. It changes under the lock, and spares an idle reader that.
+    len: AtomicUsize,
 }
 
 #[derive(Default)]
@@ -76,12 +76,12 @@ pub enum Nothing {
 
 impl CompletionQueue {
     pub fn new(threading: Threading) -> Self {
-        Self { entries: threading.protect(Entries::default()), occupied: false.into() }
+        Self { entries: threading.protect(Entries::default()), len: 0.into() }
     }
 
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        !self.occupied.load(Relaxed)
+        self.len.load(Relaxed) == 0
     }
 
     /// Changes the credits that a context holds from `held` to `wanted`.
@@ -99,7 +99,7 @@ impl CompletionQueue {
         let entries = &mut *self.entries.lock();
         entries.all.push_back(completion);
         entries.credits = entries.credits.saturating_sub(1);
-        self.occupied.store(true, Relaxed);
+        self.len.store(entries.all.len(), Relaxed);
         wake(&mut entries.sleeper);
     }
 
@@ -117,7 +117,6 @@ impl CompletionQueue {
                 None => {
                     // This goes back to the start of its memory, which is still in the cache.
                     entries.all.clear();
-                    self.occupied.store(false, Relaxed);
                     Nothing::Empty
                 }
                 Some(next) if next.failure.is_some() => Nothing::FailureIsNext,
@@ -125,6 +124,7 @@ impl CompletionQueue {
                 Some(next) => {
                     each(taken, next);
                     entries.all.pop_front();
+                    self.len.store(entries.all.len(), Relaxed);
                     taken += 1;
                     continue;
                 }
@@ -137,7 +137,7 @@ impl CompletionQueue {
     pub fn read_failure(&self) -> Option<(Completion, Failure)> {
         let mut entries = self.entries.lock();
         let next = entries.all.pop_front_if(|next| next.failure.is_some())?;
-        self.occupied.store(!entries.all.is_empty(), Relaxed);
+        self.len.store(entries.all.len(), Relaxed);
         Some((next, next.failure?))
     }
 
@@ -175,11 +175,18 @@ impl<'a> CqRead<'a> {
         self.queue.is_some_and(|queue| !queue.is_empty())
     }
 
-    /// Follows [`Reporter::is_direct`](super::Reporter::is_direct). True if the array is now full.
+    /// Follows [`Reporter::direct`](super::Reporter::direct). True if the array is now full.
     #[inline(always)]
     pub(crate) fn push(&mut self, entry: Entry) -> bool {
         self.slots[self.filled].write(entry);
         self.filled += 1;
         self.filled == self.slots.len()
+    }
+
+    /// Whether there are as many entries as its array can take.
+    #[inline]
+    pub(crate) fn is_full(&self) -> bool {
+        let queued = self.queue.map_or(0, |queue| queue.len.load(Relaxed));
+        !self.slots.is_empty() && self.filled + queued >= self.slots.len()
     }
 }

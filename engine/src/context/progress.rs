@@ -6,7 +6,7 @@
 //! application, once its array of entries is full or its last posted receive has completed, since a
 //! further message would be copied twice. Or it is a sender whose stream waits for our CTS.
 
-use transport::{Again, Fault, Flow, Identity, Notify, Peer, Sink, Token, Transport};
+use transport::{Again, Fault, Flow, Frames, Identity, Notify, Peer, Sink, Token, Transport};
 
 use super::{Context, Protocols, routing};
 use crate::completion::{CqRead, wake};
@@ -99,15 +99,17 @@ impl Sink for Handler<'_, '_> {
     }
 
     #[inline(always)]
-    fn frame(&mut self, from: Peer, frame: &[u8]) -> Flow {
-        self.stops |= match eager::try_deliver(self.state, self.read, from, frame) {
-            Some(stops) => stops,
-            None => match self.protocols.on_frame(self.state, from, frame) {
-                Flow::Decline => return Flow::Decline,
-                flow => flow == Flow::Stop,
-            },
-        };
-        if self.stops { Flow::Stop } else { Flow::Continue }
+    fn frames(&mut self, from: Peer, frames: &mut impl Frames) -> Flow {
+        let Self { state, protocols, read, stops } = self;
+        let mut flow = eager::try_deliver(state, read, from, frames);
+        if flow == Flow::Decline {
+            flow = frames.lend(|frame| match protocols.on_frame(state, from, frame) {
+                Flow::Continue if *stops || read.is_full() => Flow::Stop,
+                flow => flow,
+            });
+        }
+        *stops |= flow == Flow::Stop;
+        flow
     }
 
     fn done(&mut self, token: Token) {

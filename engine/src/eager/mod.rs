@@ -3,12 +3,12 @@
 //! A send keeps no state unless its completion has to wait for the transport. An unexpected
 //! message always moves to the heap, so that the transport can go on delivering.
 
-use transport::{Again, Notify, Peer, Sent, Transport};
+use transport::{Again, Flow, Frames, Notify, Peer, Sent, Transport};
 
-use crate::completion::{CqRead, wake};
+use crate::completion::{CqRead, Entry, wake};
 use crate::error::Error;
 use crate::flags::{Flags, Space};
-use crate::matching::{Payload, Summary};
+use crate::matching::{Payload, Receives, Summary};
 use crate::request::MAX_INJECT;
 use crate::state::{Operation, State};
 use crate::table::{Id, Owner, Table};
@@ -124,36 +124,38 @@ impl Eager {
     }
 }
 
-/// The fast path of receiving: a tagged message, whose receive has no options and one buffer that
-/// is long enough. For any other frame it changes nothing, and returns `None`. Otherwise it says
-/// whether the poll should stop.
+/// The fast path of receiving: tagged messages whose receives have no options and one buffer that
+/// is long enough, and whose entries go straight into the array of `read`. It declines the first
+/// frame that is anything else.
 #[inline(always)]
-pub fn try_deliver(state: &mut State, read: &mut CqRead, from: Peer, bytes: &[u8]) -> Option<bool> {
+pub fn try_deliver(
+    state: &mut State,
+    read: &mut CqRead,
+    from: Peer,
+    frames: &mut impl Frames,
+) -> Flow {
+    let Some(needed) = state.reporter.direct(read) else { return Flow::Decline };
+    let (source, mut receives) = (state.peers[from].who.endpoint, state.receives.lock());
+    frames.lend(
+        #[inline(always)]
+        |bytes| match deliver(&mut receives, source, bytes, needed).map(|entry| read.push(entry)) {
+            Some(false) if receives.has_posted(Space::Tagged) => Flow::Continue,
+            Some(_) => Flow::Stop,
+            None => Flow::Decline,
+        },
+    )
+}
+
+#[inline(always)]
+fn deliver(receives: &mut Receives, source: u64, bytes: &[u8], needed: Flags) -> Option<Entry> {
     let mut frame = Frame::new(bytes).ok()?;
     if (frame.kind, frame.flags & !HAS_DATA) != (kind::EAGER, Space::Tagged as u8) {
         return None;
     }
-    let envelope = frame.envelope().ok()?;
-    let summary = Summary::new(state.peers[from].who.endpoint, envelope, frame.body.len());
-    let is_direct = state.reporter.is_direct(read);
-    if !is_direct {
-        state.reserve_receive().ok()?;
-    }
-    let mut receives = state.receives.lock();
-    let (buffer, asked, context) = receives.take_tagged(summary.label, summary.len)?;
-    let mut stops = !receives.has_posted(Space::Tagged);
-    drop(receives);
+    let summary = Summary::new(source, frame.envelope().ok()?, frame.body.len());
+    let (buffer, context) = receives.take_tagged(summary.label, summary.len, needed)?;
     buffer.fill_from_frame(frame.body);
-    // Spelling the flags out lets the compiler drop the cases that they rule out.
-    let flags = Flags::TAGGED | Flags::RECEIVE;
-    let entry = summary.entry(context, flags);
-    if !is_direct {
-        let asked = flags | asked & (Flags::COMPLETION | Flags::SILENT);
-        state.reporter.report(state.completion(entry, summary.label.source), asked);
-    } else if state.reporter.receive.wants(asked) {
-        stops |= read.push(entry);
-    }
-    Some(stops)
+    Some(summary.entry(context, Flags::TAGGED | Flags::RECEIVE))
 }
 
 /// The general path.

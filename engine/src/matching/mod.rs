@@ -50,6 +50,26 @@ impl<T> Posted<T> {
         }
     }
 
+    /// [`Queue::take_part`] of the oldest receive that accepts `label`.
+    #[inline(always)]
+    pub fn take_part<R>(
+        &mut self,
+        label: Label,
+        part: impl FnOnce(&mut T) -> Option<R>,
+    ) -> Option<R> {
+        // Two calls, so that the usual one is compiled for the front of the queue.
+        match self.queue.front()? {
+            (at, (pattern, _)) if pattern.accepts(label) => {
+                self.queue.take_part(at, |(_, receive)| part(receive))
+            }
+            _ => {
+                std::hint::cold_path();
+                let at = self.search(label)?;
+                self.queue.take_part(at, |(_, receive)| part(receive))
+            }
+        }
+    }
+
     #[inline(never)]
     fn search(&mut self, label: Label) -> Option<usize> {
         let Self { queue, by_pattern, classes, .. } = self;
@@ -60,17 +80,26 @@ impl<T> Posted<T> {
             }
             classes.clear();
         }
-        let hash = |(pattern, _): &(Pattern, T)| {
-            if !classes.contains(&pattern.class()) {
-                classes.try_reserve(1)?;
-                classes.push(pattern.class());
-            }
-            Ok(pattern.hash())
-        };
-        if by_pattern.update(queue, hash).is_err() {
+        let updated = by_pattern.update(
+            queue,
+            #[inline(always)]
+            |(pattern, _)| {
+                if classes.last() != Some(&pattern.class()) {
+                    add_class(classes, pattern.class())?;
+                }
+                Ok(pattern.hash())
+            },
+        );
+        if updated.is_err() {
             return queue.walk(accepts);
         }
-        classes.iter().filter_map(|class| by_pattern.find(queue, class.hash(label), accepts)).min()
+        let mut oldest = None;
+        for class in classes {
+            if let Some(at) = by_pattern.find(queue, class.hash(label), accepts) {
+                oldest = Some(at.min(oldest.unwrap_or(at)));
+            }
+        }
+        oldest
     }
 
     /// Removes the oldest receive that only `source` could satisfy.
@@ -85,6 +114,15 @@ impl<T> Posted<T> {
         let at = self.by_context.find_by(&mut self.queue, field, wanted as u64)?;
         Some(self.queue.remove(at))
     }
+}
+
+#[cold]
+fn add_class(classes: &mut Vec<Class>, class: Class) -> Result<(), Error> {
+    if !classes.contains(&class) {
+        classes.try_reserve(1)?;
+        classes.push(class);
+    }
+    Ok(())
 }
 
 /// Messages that wait for a receive.

@@ -28,6 +28,7 @@ impl Pattern {
         Class { ignore: self.ignore, directed: self.source != 0 }
     }
 
+    #[inline]
     pub(super) fn hash(&self) -> u32 {
         self.class().hash(Label { source: self.source, tag: self.tag })
     }

@@ -3,8 +3,6 @@
 //! An entry that leaves only empties its slot. An index catches up when it is searched, and drops
 //! the empty slots that it meets, so pushing and removing cost the same with or without one.
 
-use std::mem::ManuallyDrop;
-
 use crate::chains::{Chains, Key};
 use crate::error::Error;
 
@@ -86,20 +84,40 @@ impl<T> Queue<T> {
 
     #[inline(always)]
     pub fn remove(&mut self, at: usize) -> T {
-        // With nothing to drop on a panic, a caller that forgets it has nothing to copy.
-        let value = ManuallyDrop::new(self.slots[at].take().expect("a position names an entry"));
+        let value = self.slots[at].take().expect("a position names an entry");
+        self.count_removal(at);
+        value
+    }
+
+    /// Removes an entry if `part` returns something, which must be all that the entry owns.
+    #[inline(always)]
+    pub fn take_part<R>(&mut self, at: usize, part: impl FnOnce(&mut T) -> Option<R>) -> Option<R> {
+        let slot = self.slots.get_mut(at)?;
+        let part = part(slot.as_mut()?)?;
+        std::mem::forget(slot.take());
+        self.count_removal(at);
+        Some(part)
+    }
+
+    #[inline(always)]
+    fn count_removal(&mut self, at: usize) {
         self.len -= 1;
         if self.len == 0 {
             (self.first, self.end, self.epoch) = (0, 0, self.epoch + 1);
             if self.slots.len() > KEEP {
                 self.release_memory();
             }
-        } else {
-            while self.slots[self.first].is_none() {
-                self.first += 1;
+        } else if at == self.first {
+            self.first += 1;
+            if self.end - self.first != self.len {
+                self.skip_empty_slots();
             }
         }
-        ManuallyDrop::into_inner(value)
+    }
+
+    #[inline(never)]
+    fn skip_empty_slots(&mut self) {
+        self.first += self.slots[self.first..].iter().take_while(|slot| slot.is_none()).count();
     }
 
     #[cold]
@@ -170,7 +188,9 @@ impl Index {
             self.epoch = 0;
             self.chains.grow(slots.len())?;
             for (key, slot) in (known as Key..).zip(&slots[known..]) {
-                slot.iter().try_for_each(|entry| self.chains.push(hash(entry)?, key))?;
+                if let Some(entry) = slot {
+                    self.chains.push(hash(entry)?, key)?;
+                }
             }
         }
         self.epoch = queue.epoch;

@@ -188,26 +188,28 @@ impl Receives {
         self.posted[Space::Tagged as usize].queue.push((pattern, receive));
     }
 
-    /// The buffer, flags and context of the oldest receive for a tagged message, if it has no
-    /// options and one buffer that holds `len`.
+    /// The buffer and context of the oldest receive for a tagged message, if it has the flags
+    /// `needed`, no options, and one buffer that holds `len`.
     #[inline(always)]
     pub(crate) fn take_tagged(
         &mut self,
         label: Label,
         len: usize,
-    ) -> Option<(Destination<'static>, Flags, usize)> {
+        needed: Flags,
+    ) -> Option<(Destination<'static>, usize)> {
         let posted = &mut self.posted[Space::Tagged as usize];
-        let at = posted.find(label)?;
-        let (_, Receive { buffers: Destinations::One(buffer), share: None, flags, context, .. }) =
-            posted.queue.get_mut(at)
-        else {
-            return None;
-        };
-        let taken = (len <= buffer.len())
-            .then(|| (replace(buffer, Destination::EMPTY), *flags, *context))?;
-        // It owns nothing, which the compiler cannot know.
-        std::mem::forget(posted.queue.remove(at));
-        Some(taken)
+        posted.take_part(
+            label,
+            #[inline(always)]
+            |receive| match receive {
+                Receive {
+                    buffers: Destinations::One(buffer), share: None, flags, context, ..
+                } if len <= buffer.len() && flags.contains(needed) => {
+                    Some((replace(buffer, Destination::EMPTY), *context))
+                }
+                _ => None,
+            },
+        )
     }
 
     #[inline(always)]

@@ -93,6 +93,12 @@ impl Record {
         lines(self.len)
     }
 
+    /// Whether it holds a frame, and all of that in its first line.
+    #[inline(always)]
+    pub fn is_one_line(self) -> bool {
+        self.kind == Kind::Inline && (1..=ONE_LINE).contains(&self.len)
+    }
+
     /// Never 0, so that fresh memory publishes nothing. The lowest bit is left for the kind.
     #[inline(always)]
     fn stamp(position: u64) -> u32 {
@@ -243,6 +249,17 @@ impl Consumer {
     pub fn peek<M: Memory>(&self, memory: M) -> Option<Record> {
         let record = Record::decode(memory.load(Word::Line(self.head), Acquire), self.head)?;
         Some(Record { len: record.len.min(M::LONGEST), ..record })
+    }
+
+    /// [`peek`](Self::peek) for a record that has this `sequence` and [is one
+    /// line](Record::is_one_line).
+    #[inline(always)]
+    pub fn peek_line(&self, memory: impl Memory, sequence: u16) -> Option<Record> {
+        let empty = Record { sequence, len: 0, kind: Kind::Inline };
+        // Any other difference from that record than the length leaves a number that is too large.
+        let difference = memory.load(Word::Line(self.head), Acquire) ^ empty.encode(self.head);
+        let record = Record { len: difference.rotate_left(16) as usize, ..empty };
+        record.is_one_line().then_some(record)
     }
 
     /// [`peek`](Self::peek) for a consumer that waits. The next record is likely to be as long as

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use settings::Settings;
 use transport::{
-    Address, Again, Fault, Flow, Identity, MAX_FRAME, Notify, Path, Peer, Sink, Token, Transport,
+    Address, Again, Fault, Flow, Frames, Identity, MAX_FRAME, Notify, Path, Peer, Sink, Token,
+    Transport,
 };
 use verbs_backend::Verbs;
 
@@ -44,11 +45,13 @@ impl Sink for Heard {
         Ok(())
     }
 
-    fn frame(&mut self, from: Peer, bytes: &[u8]) -> Flow {
-        let number = self.frames.get_mut(&from).expect("a peer is introduced first");
-        assert!(bytes == frame(*number), "frame {number} is wrong");
-        *number += 1;
-        Flow::Continue
+    fn frames(&mut self, from: Peer, frames: &mut impl Frames) -> Flow {
+        frames.lend(|bytes| {
+            let number = self.frames.get_mut(&from).expect("a peer is introduced first");
+            assert!(bytes == frame(*number), "frame {number} is wrong");
+            *number += 1;
+            Flow::Continue
+        })
     }
 
     fn done(&mut self, token: Token) {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use transport::{Again, Fault, Flow, Identity, MAX_FRAME, Notify, Peer, Sink, Token};
+use transport::{Again, Fault, Flow, Frames, Identity, MAX_FRAME, Notify, Peer, Sink, Token};
 use verbs_backend::protocol::Protocol;
 
 use crate::wire::SimWire;
@@ -105,18 +105,20 @@ impl Sink for App {
         Ok(())
     }
 
-    fn frame(&mut self, from: Peer, frame: &[u8]) -> Flow {
-        assert!(self.met.contains(&from), "a peer is introduced before its frames");
-        let from = self.places[&from];
-        let word = |at: usize| u32::from_le_bytes(frame[4 * at..][..4].try_into().unwrap());
-        let (number, next) = (word(0), self.received.entry(from).or_default());
-        assert_eq!((word(1) as usize, word(2) as usize), (from, frame.len()));
-        assert!(frame[HEAD..] == *body(number, frame.len()), "frame {number} is damaged");
-        let may_skip = self.interrupted.remove(&from);
-        assert!(number == *next || (may_skip && number > *next), "got {number}, wanted {next}");
-        *next = number + 1;
-        self.awaited_at_frame = self.awaited.len();
-        Flow::Continue
+    fn frames(&mut self, from: Peer, frames: &mut impl Frames) -> Flow {
+        frames.lend(|frame| {
+            assert!(self.met.contains(&from), "a peer is introduced before its frames");
+            let from = self.places[&from];
+            let word = |at: usize| u32::from_le_bytes(frame[4 * at..][..4].try_into().unwrap());
+            let (number, next) = (word(0), self.received.entry(from).or_default());
+            assert_eq!((word(1) as usize, word(2) as usize), (from, frame.len()));
+            assert!(frame[HEAD..] == *body(number, frame.len()), "frame {number} is damaged");
+            let may_skip = self.interrupted.remove(&from);
+            assert!(number == *next || (may_skip && number > *next), "got {number}, wanted {next}");
+            *next = number + 1;
+            self.awaited_at_frame = self.awaited.len();
+            Flow::Continue
+        })
     }
 
     fn done(&mut self, token: Token) {

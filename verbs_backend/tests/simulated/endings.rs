@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use transport::{Again, Fault, Flow, Identity, Notify, Peer, Sink, Token};
+use transport::{Again, Fault, Flow, Frames, Identity, Notify, Peer, Sink, Token};
 use verbs_backend::packet::Header;
 use verbs_backend::protocol::Time;
 
@@ -209,9 +209,11 @@ impl Sink for Lenient {
     fn met(&mut self, _: Peer, _: Identity) -> Result<(), Again> {
         Ok(())
     }
-    fn frame(&mut self, _: Peer, frame: &[u8]) -> Flow {
-        assert!((1..=transport::MAX_FRAME).contains(&frame.len()));
-        Flow::Continue
+    fn frames(&mut self, _: Peer, frames: &mut impl Frames) -> Flow {
+        frames.lend(|frame| {
+            assert!((1..=transport::MAX_FRAME).contains(&frame.len()));
+            Flow::Continue
+        })
     }
     fn done(&mut self, _: Token) {}
     fn refused(&mut self, _: Token) {}

@@ -3,7 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use transport::{Again, Fault, Flow, Identity, Notify, Peer, Sink, Token};
+use transport::{Again, Fault, Flow, Frames, Identity, Notify, Peer, Sink, Token};
 use verbs_backend::packet::{ConnEnd, Header, Location, SessionHeader};
 use verbs_backend::protocol::{ConnId, Full, Protocol, Route, Wire};
 use zerocopy::IntoBytes;
@@ -144,9 +144,11 @@ impl Sink for Tally {
     fn met(&mut self, _: Peer, _: Identity) -> Result<(), Again> {
         Ok(())
     }
-    fn frame(&mut self, _: Peer, _: &[u8]) -> Flow {
-        self.0 += 1;
-        Flow::Continue
+    fn frames(&mut self, _: Peer, frames: &mut impl Frames) -> Flow {
+        frames.lend(|_| {
+            self.0 += 1;
+            Flow::Continue
+        })
     }
     fn done(&mut self, _: Token) {}
     fn refused(&mut self, _: Token) {}
