@@ -23,9 +23,6 @@ const INBOX_BATCH: u64 = Inbox::LINES / 2;
 /// The same in long frames.
 const LONG_BATCH: u64 = 6;
 
-/// Once a ring shows a backlog, we fetch this many lines ahead, so that the misses overlap.
-const BACKLOG_AHEAD: u64 = 16;
-
 #[derive(Default)]
 pub struct Inbound {
     pub inbox: Consumer,
@@ -131,9 +128,6 @@ impl Inbound {
             (state.received, spent) = (state.received.wrapping_add(1), spent + cost);
             let goes_on = flow == Flow::Continue && spent < RING_BATCH;
             let Some(next) = goes_on.then(|| consumer.peek(ring)).flatten() else { break };
-            if spent % (BACKLOG_AHEAD / 2) == 1 {
-                prefetch_backlog(*consumer, ring);
-            }
             record = next;
         }
         ControlFlow::Continue(())
@@ -234,7 +228,7 @@ impl Inbound {
     }
 }
 
-/// Passes on the records of one line that are next, which are most of all traffic, in one call.
+/// Out of line, so that an idle poll stays short.
 #[inline(never)]
 fn drain_lines(
     from: Peer,
@@ -243,14 +237,11 @@ fn drain_lines(
     sequence: &mut u16,
     sink: &mut impl Sink,
 ) {
-    let before = consumer.position();
     sink.frames(from, &mut Lines { ring, consumer, sequence });
-    if consumer.position() - before > 1 {
-        prefetch_backlog(*consumer, ring);
-    }
 }
 
-/// They come to an end, since their space is released only afterwards.
+/// The records of one line that are next in a ring, which are most of all traffic. They come to an
+/// end, since their space is released only afterwards.
 struct Lines<'a> {
     ring: Ring<'a>,
     consumer: &'a mut Consumer,
@@ -288,14 +279,6 @@ fn consume(
 ) -> Option<Flow> {
     ring.prefetch(consumer.position() + 1, 1, Intent::Read);
     consumer.read(ring, consumer.peek(ring)?, then)
-}
-
-#[inline(never)]
-fn prefetch_backlog(consumer: Consumer, ring: Ring) {
-    // In two halves, so that few are missed where the ring wraps.
-    for ahead in [0, BACKLOG_AHEAD / 2] {
-        ring.prefetch(consumer.position() + ahead, BACKLOG_AHEAD / 2, Intent::Read);
-    }
 }
 
 #[inline(always)]

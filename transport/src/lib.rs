@@ -50,7 +50,7 @@ pub enum Notify {
     /// The frame and all before it no longer depend on the network or on this process. This
     /// must not wait for the peer's application to poll.
     Arrived(Token),
-    /// The peer's [`Sink::frame`] has taken the frame. The news must get back even if the
+    /// The peer's [`Sink`] has taken the frame. The news must get back even if the
     /// peer's application never polls again, and must come before any frame that the peer sent
     /// after that poll: Intel MPI hangs in `MPI_Win_free` if an answer overtakes the completion.
     Processed(Token),

@@ -24,8 +24,6 @@ pub struct BufferPool {
     /// Other buffers are taken in rotation: the longer a lap, the fewer lines a sender has to take
     /// back from the reader's own cache.
     next: u8,
-    /// For the same reason, each lap of frames that leave room goes further into the buffers.
-    skip: u16,
     /// The last search found no free buffer.
     found_none: bool,
     /// Our last frame filled its buffer to the end, and nothing has come back.
@@ -62,8 +60,7 @@ impl BufferPool {
         let claimed = claimed?;
         let theirs = self.cached & 1 << claimed.place == 0;
         self.cached &= !(1 << claimed.place);
-        let skip =
-            if is_stream { self.extend_stream(len) } else { self.stagger(claimed.place, len) };
+        let skip = if is_stream { self.extend_stream(len) } else { 0 };
         Some(claimed.fill(skip, head, body, Some((&mut self.strategy, theirs))))
     }
 
@@ -107,13 +104,6 @@ impl BufferPool {
             }
         }
         None
-    }
-
-    #[inline(always)]
-    fn stagger(&mut self, place: u8, len: usize) -> usize {
-        let skip = usize::from(self.skip) + if place == 0 { len / LINE * LINE } else { 0 };
-        self.skip = if skip + len <= LONG_FRAME { skip as u16 } else { 0 };
-        self.skip.into()
     }
 
     /// The buffer of a descriptor from the peer, if there is such a one. `theirs` is the peer's
