@@ -279,9 +279,9 @@ impl World {
     }
 
     fn deliver_frames(&mut self, me: Identity, from: Identity, sink: &mut impl Sink) -> bool {
-        let mut any = false;
-        for _ in 0..BATCH {
-            let (prompt, most) = (self.is_prompt(), 1 + self.random.up_to(3));
+        let (mut any, mut room) = (false, BATCH);
+        while room > 0 {
+            let (prompt, most) = (self.is_prompt(), if self.is_prompt() { room } else { 1 });
             let node = self.node(me);
             if !prompt || node.channels.entry(from).or_default().frames.is_empty() {
                 break;
@@ -296,6 +296,7 @@ impl World {
             let flow =
                 if channel.introduced { sink.frames(peer, &mut left) } else { Flow::Decline };
             let taken = offered.len() - left.len();
+            room -= taken;
             for (_, notify) in channel.frames.drain(..taken).collect::<Vec<_>>() {
                 if let Notify::Processed(token) = notify {
                     self.node(from).news.push_back((me, News::Done(token)));

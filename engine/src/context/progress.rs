@@ -29,6 +29,7 @@ impl Protocols {
     /// The general path of receiving.
     #[inline(never)]
     fn on_frame(&mut self, state: &mut State, from: Peer, bytes: &[u8]) -> Flow {
+        let answers = state.peers[from].control.len();
         match Frame::new(bytes).and_then(|frame| self.dispatch(state, from, frame)) {
             Ok(()) => {}
             Err(Error::NoMemory) => {
@@ -37,7 +38,8 @@ impl Protocols {
             }
             Err(_) => note_malformed(state, from),
         }
-        let stops = std::mem::take(&mut state.has_run_dry) || !state.peers[from].control.is_empty();
+        let stops =
+            std::mem::take(&mut state.has_run_dry) || state.peers[from].control.len() > answers;
         if stops { Flow::Stop } else { Flow::Continue }
     }
 
@@ -101,7 +103,9 @@ impl Sink for Handler<'_, '_> {
     #[inline(always)]
     fn frames(&mut self, from: Peer, frames: &mut impl Frames) -> Flow {
         let Self { state, protocols, read, stops } = self;
-        let mut flow = eager::try_deliver(state, read, from, frames);
+        // After a stop, each of the transport's other queues gives just one frame.
+        let mut flow =
+            if *stops { Flow::Decline } else { eager::try_deliver(state, read, from, frames) };
         if flow == Flow::Decline {
             flow = frames.lend(|frame| match protocols.on_frame(state, from, frame) {
                 Flow::Continue if *stops || read.is_full() => Flow::Stop,
