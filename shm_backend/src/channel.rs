@@ -80,8 +80,8 @@ impl Channel {
     }
 
     /// Called by the sender after it has published a record, with the [`header`](Self::header) that
-    /// it has at hand. There is no fence, so it can miss a
-    /// signal that has only just been parked; the receiver allows for that.
+    /// it has at hand. There is no fence, so it can miss a signal that has only just been parked; the
+    /// receiver allows for that.
     #[inline(always)]
     pub fn announce(&self, header: &Header) {
         compiler_fence(SeqCst);

@@ -220,7 +220,7 @@ impl Transport for Shm {
     fn tick(&mut self, _now: Instant) {
         self.review_links();
         self.inbound.review(&self.segment, &mut self.peers);
-        self.inbound.has_more(&self.segment, &self.peers);
+        self.inbound.ring_missed(&self.segment, &self.peers);
         self.inbound.free_abandoned(&self.segment);
         self.sweep();
         if !std::mem::take(&mut self.has_slept) {
@@ -294,7 +294,8 @@ impl Transport for Shm {
             relay.aim(waker);
             self.segment.header().doorbell.fall_asleep()
         });
-        if self.inbound.has_more(&self.segment, &self.peers) || !self.peers.failed.is_empty() {
+        self.inbound.ring_missed(&self.segment, &self.peers);
+        if self.inbound.has_more(&self.segment) || !self.peers.failed.is_empty() {
             return Duration::ZERO;
         }
         if will_ring && self.peers.awaiting.is_empty() && self.blocked_on.is_none() {

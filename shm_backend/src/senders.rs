@@ -138,18 +138,22 @@ impl Inbound {
             .filter_map(|(at, (it, _))| Some((at, it.token()?)))
     }
 
-    /// Whether a poll would find a record. It also finds those whose senders did not ring.
-    pub fn has_more(&self, segment: &Segment, peers: &LocalPeers) -> bool {
+    /// Rings for the records that no poll would find, since their senders missed the signal or died.
+    pub fn ring_missed(&self, segment: &Segment, peers: &LocalPeers) {
         let mailboxes = &segment.header().mailboxes;
         let parked = self.holders.iter().filter_map(|&peer| peers[peer?].parked.as_ref());
         let parked = parked.filter(|source| source.has_more()).map(|it| it.channel.mailbox);
         let strangers = self.strangers(segment).map(|(index, _)| index);
         let strangers = strangers.filter(|&index| read_hello(segment, index).is_some());
         parked.chain(strangers).for_each(|index| mailboxes.ring(index));
-        mailboxes.is_rung() || self.polled.iter().any(Source::has_more)
     }
 
-    /// The same for the records of one peer.
+    /// Whether a poll would find a record.
+    pub fn has_more(&self, segment: &Segment) -> bool {
+        segment.header().mailboxes.is_rung() || self.polled.iter().any(Source::has_more)
+    }
+
+    /// Whether `peer` has a record left. If so, the next poll finds it.
     pub fn has_more_from(&self, peer: Peer, segment: &Segment, peers: &LocalPeers) -> bool {
         let state = &peers[peer];
         let is_theirs = |&index: &usize| {

@@ -84,7 +84,7 @@ impl Table {
     /// `None` in a forked child, which does not inherit the memory.
     fn layout(&self) -> Option<&Layout> {
         // SAFETY: `find` makes a table only of a segment that holds a `Layout`, and what other
-        // processes change in it is atomic or in a bounce buffer.
+        // processes change in it is atomic or in an `UnsafeCell`.
         (!self.0.is_inherited()).then(|| unsafe { self.0.start().cast().as_ref() })
     }
 
