@@ -16,7 +16,7 @@
 #include <sys/wait.h>
 
 enum { MOST_PROCESSES = 2048, MOST_PROVIDERS = 4, MOST_SIZES = 16, MOST_TURNS = 99 };
-enum { INCAST_WINDOW = 8, ANSWER = 1 << 11, BATCH = 16 };
+enum { ANSWER = 1 << 11, BATCH = 16 };
 #define SAMPLE_SECONDS 20e-3
 /* libfabric's shm has room for this many peers, and fails beyond them. */
 enum { SHM_PEERS = 256 };
@@ -43,10 +43,7 @@ static struct link {
     size_t posted;
 } links[MOST_PROVIDERS], *current;
 
-static int rank, ranks, cores;
-static char *out, *in;
-static uint64_t step;
-static bool whole;
+static int cores;
 
 /* Yields as an MPI would when it knows that it shares its core, for every provider alike. */
 static void progress(void)
@@ -100,16 +97,11 @@ static void start_receive(char *bytes, size_t size, int from, int slot)
     current->posted++;
 }
 
-static void check(const char *bytes, size_t size, int source, int slot)
-{
-    check_message(bytes, size, seed_of(step, source, slot), 1, whole);
-}
-
 /* Every other process sends process 0 a window of messages, and is answered. */
 static void incast(size_t size)
 {
     int count = (ranks - 1) * INCAST_WINDOW;
-    reserve_buffers(&out, INCAST_WINDOW * size, &in, rank == 0 ? count * size : 8);
+    reserve_buffers(INCAST_WINDOW * size, rank == 0 ? count * size : 8);
     if (rank != 0) {
         start_receive(in, 0, 0, ANSWER);
         for (int slot = 0; slot < INCAST_WINDOW; slot++)
@@ -127,7 +119,7 @@ static void incast(size_t size)
 
 static void alltoall(size_t size)
 {
-    reserve_buffers(&out, ranks * size, &in, ranks * size);
+    reserve_buffers(ranks * size, ranks * size);
     for (int away = 1; away < ranks; away++)
         start_receive(in + away * size, size, (rank + ranks - away) % ranks, 0);
     for (int away = 1; away < ranks; away++)
@@ -140,11 +132,7 @@ static void alltoall(size_t size)
 /* In a small grid a process is its own neighbour, to which it sends nothing. */
 static void halo(size_t face)
 {
-    static struct neighbour around[NEIGHBOURS];
-    static size_t laid_out, total;
-    if (laid_out != face)
-        total = find_neighbours(around, rank, ranks, laid_out = face);
-    reserve_buffers(&out, total, &in, total);
+    const struct neighbour *around = prepare_halo(face);
     for (int d = 0; d < NEIGHBOURS; d++)
         if (around[d].rank != rank)
             start_receive(in + around[d].offset, around[d].size, around[d].rank, NEIGHBOURS - 1 - d);
@@ -157,16 +145,7 @@ static void halo(size_t face)
             check(in + around[d].offset, around[d].size, around[d].rank, NEIGHBOURS - 1 - d);
 }
 
-static const struct figure {
-    const char *name;
-    void (*run)(size_t size);
-} figures[] = {{"incast", incast}, {"alltoall", alltoall}, {"halo", halo}};
-
-static void take_steps(const struct figure *figure, size_t size, long count)
-{
-    for (; count > 0; count--, step++)
-        figure->run(size);
-}
+static const struct figure figures[] = {{"incast", incast}, {"alltoall", alltoall}, {"halo", halo}};
 
 /* Seconds for a step, from the first process's start to the last one's end. All get the same. */
 static double sample(const struct figure *figure, size_t size, long repeats)

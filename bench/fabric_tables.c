@@ -37,8 +37,7 @@ static bool measuring(const char *name)
     char first[64];
     snprintf(first, sizeof first, "%s-first", name);
     report(first, batches.each[0]);
-    qsort(batches.each, batches.count, sizeof *batches.each, ascending);
-    report(name, batches.each[batches.count / 2]);
+    report(name, median(batches.each, batches.count));
     batches.count = 0;
     return false;
 }

@@ -135,10 +135,8 @@ int main(int argc, char **argv)
         sent += TRIPS;
     }
     const char *names[] = {"bare-ud", "bare-rc", "api", "excess"};
-    for (size_t i = 0; rank == 0 && i < COUNT(names); i++) {
-        qsort(samples[i], TURNS, sizeof **samples, ascending);
-        report(names[i], samples[i][TURNS / 2]);
-    }
+    for (size_t i = 0; rank == 0 && i < COUNT(names); i++)
+        report(names[i], median(samples[i], TURNS));
     close_endpoints(self, 1);
     close_domain(&domain);
     finish_pair();

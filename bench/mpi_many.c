@@ -11,7 +11,7 @@
 #include "patterns.h"
 #include "share.h"
 
-enum { INCAST_WINDOW = 8, WINDOW = 64, LONGEST_BURST = 1000, BURST_BYTES = 4 << 20 };
+enum { WINDOW = 64, LONGEST_BURST = 1000, BURST_BYTES = 4 << 20 };
 #define WORLD MPI_COMM_WORLD
 
 static struct {
@@ -20,15 +20,9 @@ static struct {
     char order[80];
 } *shared;
 
-static int rank, ranks;
 /* The other of two neighbouring ranks, which have different cores. The last of an odd number has none. */
 static int partner;
-static char *out, *in;
 static MPI_Request *requests;
-/* Counts the steps of the whole job, so that stale data never passes a check. */
-static uint64_t step;
-/* Whether this step checks every word. */
-static bool whole;
 /* Point-to-point messages to other ranks, to hold against the stack's counters. */
 static long sent;
 
@@ -37,11 +31,6 @@ static void start_send(char *bytes, size_t size, int to, int slot, MPI_Request *
     write_message(bytes, size, seed_of(step, rank, slot));
     MPI_Isend(bytes, size, MPI_BYTE, to, slot, WORLD, request);
     sent += to != rank;
-}
-
-static void check(const char *bytes, size_t size, int source, int slot)
-{
-    check_message(bytes, size, seed_of(step, source, slot), 1, whole);
 }
 
 static void wait_for_all(int count)
@@ -63,7 +52,7 @@ static void await_answer(int from) { MPI_Recv(NULL, 0, MPI_BYTE, from, 0, WORLD,
 static void incast(size_t size)
 {
     int count = (ranks - 1) * INCAST_WINDOW;
-    reserve_buffers(&out, INCAST_WINDOW * size, &in, rank == 0 ? count * size : 0);
+    reserve_buffers(INCAST_WINDOW * size, rank == 0 ? count * size : 0);
     if (rank != 0) {
         for (int slot = 0; slot < INCAST_WINDOW; slot++)
             start_send(out + slot * size, size, 0, slot, &requests[slot]);
@@ -82,7 +71,7 @@ static void incast(size_t size)
 
 static void alltoall(size_t size)
 {
-    reserve_buffers(&out, ranks * size, &in, ranks * size);
+    reserve_buffers(ranks * size, ranks * size);
     for (int to = 0; to < ranks; to++)
         write_message(out + to * size, size, seed_of(step, rank, to));
     MPI_Alltoall(out, size, MPI_BYTE, in, size, MPI_BYTE, WORLD);
@@ -92,11 +81,7 @@ static void alltoall(size_t size)
 
 static void halo(size_t face)
 {
-    static struct neighbour around[NEIGHBOURS];
-    static size_t laid_out, total;
-    if (laid_out != face)
-        total = find_neighbours(around, rank, ranks, laid_out = face);
-    reserve_buffers(&out, total, &in, total);
+    const struct neighbour *around = prepare_halo(face);
     for (int d = 0; d < NEIGHBOURS; d++)
         MPI_Irecv(in + around[d].offset, around[d].size, MPI_BYTE, around[d].rank, NEIGHBOURS - 1 - d,
                   WORLD, &requests[d]);
@@ -110,18 +95,18 @@ static void halo(size_t face)
 
 static void allreduce(size_t size)
 {
-    reserve_buffers(&out, size, &in, size);
+    reserve_buffers(size, size);
     write_message(out, size, seed_of(step, rank, 0));
     MPI_Allreduce(out, in, size / 8, MPI_UINT64_T, MPI_SUM, WORLD);
     uint64_t sum = ranks * seed_of(step, 0, 0) + seed_of(0, ranks * (ranks - 1) / 2, 0);
-    check_message(in, size, sum, ranks, whole);
+    check_message(in, size, sum, ranks);
 }
 
 /* The root moves on with each step. */
 static void broadcast(size_t size)
 {
     int root = step % ranks;
-    reserve_buffers(&out, size, &in, size);
+    reserve_buffers(size, size);
     if (rank == root)
         write_message(out, size, seed_of(step, root, 0));
     MPI_Bcast(rank == root ? out : in, size, MPI_BYTE, root, WORLD);
@@ -134,7 +119,7 @@ static void window(size_t size)
 {
     if (partner == ranks)
         return;
-    reserve_buffers(&out, WINDOW * size, &in, WINDOW * size);
+    reserve_buffers(WINDOW * size, WINDOW * size);
     for (int slot = 0; slot < WINDOW; slot++)
         MPI_Irecv(in + slot * size, size, MPI_BYTE, partner, slot, WORLD, &requests[slot]);
     for (int slot = 0; slot < WINDOW; slot++)
@@ -156,7 +141,7 @@ static void stream(size_t size)
     if (partner == ranks)
         return;
     bool sends = rank % 2 == rank / 2 % 2;
-    reserve_buffers(&out, size, &in, size);
+    reserve_buffers(size, size);
     for (int slot = burst_of(size); slot--;)
         if (sends) {
             write_message(out, size, seed_of(step, rank, slot));
@@ -169,19 +154,10 @@ static void stream(size_t size)
     sends ? await_answer(partner) : answer(partner);
 }
 
-static const struct figure {
-    const char *name;
-    void (*run)(size_t size);
-} figures[] = {
+static const struct figure figures[] = {
     {"incast", incast},       {"alltoall", alltoall}, {"halo", halo},     {"allreduce", allreduce},
     {"broadcast", broadcast}, {"window", window},     {"stream", stream},
 };
-
-static void take_steps(const struct figure *figure, size_t size, long count)
-{
-    for (; count > 0; count--, step++)
-        figure->run(size);
-}
 
 /* Ranks 0 and 1 time the line while the others sleep. */
 static double time_line(void)

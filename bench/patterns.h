@@ -1,8 +1,28 @@
-/* What the many-rank programs share: buffers, their contents, and the neighbours of a halo. */
+/* What the many-rank programs share: steps, buffers, their contents, and the neighbours of a halo. */
 #pragma once
 #include "common.h"
 
 #include <pthread.h>
+
+enum { INCAST_WINDOW = 8 };
+
+static int rank, ranks;
+static char *out, *in;
+/* Counts the steps of the whole job, so that stale data never passes a check. */
+static uint64_t step;
+/* Whether this step checks every word. */
+static bool whole;
+
+struct figure {
+    const char *name;
+    void (*run)(size_t size);
+};
+
+static inline void take_steps(const struct figure *figure, size_t size, long count)
+{
+    for (; count > 0; count--, step++)
+        figure->run(size);
+}
 
 static inline void init_shared_barrier(pthread_barrier_t *barrier, int processes)
 {
@@ -13,13 +33,13 @@ static inline void init_shared_barrier(pthread_barrier_t *barrier, int processes
 }
 
 /* The buffers for sending and receiving only grow, so that their pages are new to a stack once. */
-static inline void reserve_buffers(char **out, size_t out_size, char **in, size_t in_size)
+static inline void reserve_buffers(size_t out_size, size_t in_size)
 {
     static size_t reserved[2];
     if (out_size > reserved[0])
-        free(*out), *out = resident(reserved[0] = out_size);
+        free(out), out = resident(reserved[0] = out_size);
     if (in_size > reserved[1])
-        free(*in), *in = resident(reserved[1] = in_size);
+        free(in), in = resident(reserved[1] = in_size);
 }
 
 typedef uint64_t two_words __attribute__((vector_size(16), aligned(8), may_alias));
@@ -40,8 +60,7 @@ static inline void write_message(void *bytes, size_t size, uint64_t seed)
 }
 
 /* Checks that word `i` is `seed + i * stride`: every word if `whole`, and else the first and last. */
-static inline void check_message(const void *bytes, size_t size, uint64_t seed, uint64_t stride,
-                                 bool whole)
+static inline void check_message(const void *bytes, size_t size, uint64_t seed, uint64_t stride)
 {
     const uint64_t *words = bytes;
     size_t last = size / 8 - 1;
@@ -49,6 +68,12 @@ static inline void check_message(const void *bytes, size_t size, uint64_t seed, 
     for (size_t i = 1; whole && i < last; i++)
         wrong |= words[i] ^ (seed + i * stride);
     REQUIRE(!wrong, "wrong data in a message of %zu bytes that should start with %#lx", size, seed);
+}
+
+/* Checks the message that `source` sent in this step. */
+static inline void check(const char *bytes, size_t size, int source, int slot)
+{
+    check_message(bytes, size, seed_of(step, source, slot), 1);
 }
 
 /* Directions count from (-1, -1, -1) to (1, 1, 1), so the opposite of `d` is `NEIGHBOURS - 1 - d`. */
@@ -62,7 +87,7 @@ struct neighbour {
 
 /* Lays the ranks out in a periodic grid that is as near to a cube as their number allows. An edge is
  * a sixteenth of a face, and a corner one word. Returns the bytes of all the messages. */
-static inline size_t find_neighbours(struct neighbour *all, int rank, int ranks, size_t face)
+static inline size_t find_neighbours(struct neighbour *all, size_t face)
 {
     int sides[3] = {1, 1, ranks};
     for (int x = 1; x * x * x <= ranks; x++)
@@ -73,12 +98,23 @@ static inline size_t find_neighbours(struct neighbour *all, int rank, int ranks,
     for (int d = 0; d < NEIGHBOURS; d++) {
         int steps = d + (d >= NEIGHBOURS / 2), other = 0, axes = 0;
         for (int axis = 0, below = 1; axis < 3; below *= sides[axis++], steps /= 3) {
-            int step = steps % 3 - 1;
-            other += (rank / below + step + sides[axis]) % sides[axis] * below;
-            axes += step != 0;
+            int move = steps % 3 - 1;
+            other += (rank / below + move + sides[axis]) % sides[axis] * below;
+            axes += move != 0;
         }
         all[d] = (struct neighbour){other, sizes[axes], offset};
         offset += sizes[axes];
     }
     return offset;
+}
+
+/* Returns the neighbours for faces of this size, with room in both buffers for their messages. */
+static inline const struct neighbour *prepare_halo(size_t face)
+{
+    static struct neighbour around[NEIGHBOURS];
+    static size_t laid_out, total;
+    if (laid_out != face)
+        total = find_neighbours(around, laid_out = face);
+    reserve_buffers(total, total);
+    return around;
 }
