@@ -1,7 +1,7 @@
 /* 8 B put, get and fetch-add at the libfabric API: fabric_access PASSES FIGURE:8...
  *
  * Rank 0 works on a word of rank 1, and waits for each completion. The samples are taken while
- * rank 1 polls. If BENCH_AWAY is set, each operation is then timed while rank 1 makes no call.
+ * rank 1 polls. Each operation is then timed while rank 1 makes no call.
  */
 #include "fabric_ranks.h"
 
@@ -124,7 +124,7 @@ int main(int argc, char **argv)
     other = meet(self);
 
     run_cases(argc, argv, figures, COUNT(figures));
-    for (enum conduct conduct = ASLEEP; getenv("BENCH_AWAY") && conduct <= SPINNING; conduct++) {
+    for (enum conduct conduct = ASLEEP; conduct <= SPINNING; conduct++) {
         time_away("put", put, conduct);
         time_away("get", get, conduct);
         time_away("fetch-add", fetch_add, conduct);

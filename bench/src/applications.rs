@@ -7,8 +7,7 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use fabtests_integration::{root, scratch};
 
-use crate::job::{Output, Runner};
-use crate::pair::name;
+use crate::job::{Output, Runner, name};
 use crate::report::{Report, Target, median, number};
 use crate::user::{Launch, Mpi, allowed_cpus};
 

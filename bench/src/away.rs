@@ -4,10 +4,11 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 
-use crate::job::{Job, Output, Runner, Stack};
-use crate::pair::{Figure, name};
+use crate::job::{Job, Output, Runner, name};
+use crate::pair::Figure;
 use crate::placement::{Results, Sample};
 use crate::report::{MIB, Report, Target, median, number, ratio, scaled, size_name};
+use crate::stack::Stack;
 
 const ACCESSES: [(&str, Figure); 3] =
     [("Put", Figure::Put), ("Get", Figure::Get), ("Fetch-add", Figure::FetchAdd)];
@@ -60,7 +61,7 @@ fn job(
 
 pub fn run(options: &Options, runner: &mut Runner) -> Result<Report> {
     let accesses = job(Stack::Rsmlx, "fabric_access", (PASSES, 8), ACCESSES.map(|it| name(&it.1)));
-    let mut jobs = vec![Job { prefix: &["BENCH_AWAY=1"], ..accesses }];
+    let mut jobs = vec![accesses];
     let overlaps =
         |stack| job(stack, "mpi_overlap", (TURNS, OVERLAP_SIZE), OVERLAPS.map(|it| it.1.into()));
     jobs.extend(OVERLAP_STACKS.map(overlaps));

@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 
-use crate::job::{Job, Output, Runner, Stack};
+use crate::job::{Job, Output, Runner};
 use crate::report::{KIB, Report, Target, median, number, scaled};
+use crate::stack::Stack;
 
 const PASSES: usize = 201;
 const CONNECTIONS: usize = 10_000;

@@ -14,6 +14,7 @@ mod placement;
 mod plot;
 mod report;
 mod scale;
+mod stack;
 mod tables;
 mod turns;
 mod user;

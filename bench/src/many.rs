@@ -3,11 +3,10 @@
 use std::iter;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
-use crate::job::Runner;
-use crate::pair::name;
+use crate::job::{Runner, name};
 use crate::placement::{FEWEST_SAMPLES, NEAR_SECONDS};
 use crate::report::{KIB, MIB, Report, Target, median, number, parse_size, scaled, size_name};
 use crate::tables;
@@ -99,6 +98,11 @@ impl Options {
     fn launches(&self) -> Vec<Launch<'_>> {
         let variants = self.variant.iter().map(|words| Launch::Rsmlx(words));
         [Launch::Alone, Launch::Rsmlx("")].into_iter().chain(variants).collect()
+    }
+
+    fn header(&self, columns: &[&str]) -> Vec<String> {
+        let variants = self.variant.iter().map(|words| format!("`{words}`"));
+        columns.iter().map(ToString::to_string).chain(variants).collect()
     }
 }
 
@@ -228,7 +232,7 @@ impl Comparison<'_> {
         }
         for (launch, job) in launches.iter().zip(&mut jobs) {
             let output = job.finish()?;
-            let sent = output.value("sent").context("the program did not reach its end")?;
+            let sent = output.sent()?;
             launch.check_counters(self.mpi, self.ranks, &output.text, sent)?;
         }
         Ok(())
@@ -273,13 +277,6 @@ impl Comparison<'_> {
         report.heading(&self.title());
         report
             .table(&self.options.header(&header), &self.cases.iter().map(row).collect::<Vec<_>>());
-    }
-}
-
-impl Options {
-    fn header(&self, columns: &[&str]) -> Vec<String> {
-        let variants = self.variant.iter().map(|words| format!("`{words}`"));
-        columns.iter().map(ToString::to_string).chain(variants).collect()
     }
 }
 

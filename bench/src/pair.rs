@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 
-use crate::job::{Job, Runner, Site, Stack};
+use crate::job::{Job, Runner, name};
 use crate::placement::{Results, Sample};
 use crate::report::{KIB, MIB, Report, parse_size};
+use crate::stack::{Site, Stack};
 use crate::{plot, tables};
 
 pub const MATCH_DEPTH: usize = 4096;
@@ -137,11 +138,6 @@ impl Options {
             })
             .collect()
     }
-}
-
-/// As the command line and the C programs spell it.
-pub fn name(value: &impl ValueEnum) -> String {
-    value.to_possible_value().expect("no variant is hidden").get_name().to_owned()
 }
 
 fn measure(options: &Options, runner: &mut Runner) -> Result<String> {

@@ -8,9 +8,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use clap::ValueEnum;
 
-use crate::job::Stack;
 use crate::load::{Gauge, Load, Mix};
 use crate::pair::Figure;
+use crate::stack::Stack;
 
 /// Line times within this factor of a placement's centre belong to it.
 const SPREAD: f64 = 1.4;

@@ -4,10 +4,10 @@ use anyhow::Result;
 use plotters::coord::Shift;
 use plotters::prelude::*;
 
-use crate::job::Stack;
 use crate::pair::Figure;
 use crate::placement::{Placement, Results};
 use crate::report::{KIB, size_name};
+use crate::stack::Stack;
 
 const WIDTH: u32 = 1000;
 const ROW_HEIGHT: u32 = 370;

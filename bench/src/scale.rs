@@ -1,12 +1,12 @@
 //! The scale suite: what many addresses, peers, messages, regions, ranks and threads cost.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::ValueEnum;
 use fabtests_integration::plugin;
 
-use crate::job::{Job, Output, Runner, Stack};
-use crate::pair::name;
+use crate::job::{Job, Output, Runner, name};
 use crate::report::{KIB, MIB, Report, Target, median, number, ratio, scaled};
+use crate::stack::Stack;
 use crate::user::{Launch, Mpi, allowed_cpus};
 
 /// Ten times the size costs 10 times as much if growth is linear, and 100 if it is quadratic.
@@ -290,7 +290,7 @@ impl Suite<'_> {
             for (launch, seconds) in &mut both {
                 let mut command = launch.command(mpi, WHOLE_JOB_RANKS, &cpus, 300);
                 let output = Output::of(command.args([&program, "all-pairs:1"]))?;
-                let sent = output.value("sent").context("the program did not reach its end")?;
+                let sent = output.sent()?;
                 launch.check_counters(mpi, WHOLE_JOB_RANKS, &output.text, sent)?;
                 seconds.push(output.wall_seconds);
             }

@@ -2,10 +2,11 @@
 
 use clap::ValueEnum;
 
-use crate::job::Stack;
-use crate::pair::{Figure, IDLE_PEERS, MATCH_DEPTH, name};
+use crate::job::name;
+use crate::pair::{Figure, IDLE_PEERS, MATCH_DEPTH};
 use crate::placement::{FEWEST_SAMPLES, Placement, Results};
 use crate::report::{KIB, MIB, Report, Target, number, ratio, scaled, size_name};
+use crate::stack::Stack;
 
 #[derive(Clone, Copy)]
 enum Unit {
@@ -45,17 +46,20 @@ pub const LEVEL: f64 = 0.9;
 
 /// A name, a case, how many times better than libfabric's shm rsmlx should be, and how many times
 /// better than the best of the MPIs' own paths.
-const HEADLINES: [(&str, Figure, usize, f64, Option<f64>); 10] = [
-    ("8 B latency", Figure::Echo, 8, 1.3, Some(1.1)),
-    ("4 KiB latency", Figure::Echo, 4 * KIB, 1.1, Some(LEVEL)),
-    ("8 B message rate", Figure::Rate, 8, 1.5, Some(LEVEL)),
-    ("64 KiB echo", Figure::Echo, 64 * KIB, 2.5, Some(LEVEL)),
-    ("1 MiB echo", Figure::Echo, MIB, 2.5, Some(1.0)),
-    ("16 MiB echo", Figure::Echo, 16 * MIB, 2.0, Some(1.1)),
-    ("Match against 4,096", Figure::Match, MATCH_DEPTH, 20.0, Some(LEVEL)),
-    ("8 B put", Figure::Put, 8, 1.0, None),
-    ("8 B get", Figure::Get, 8, 1.0, None),
-    ("Fetch-add", Figure::FetchAdd, 8, 1.0, None),
+type Headline = (&'static str, Figure, usize, Option<f64>, Option<f64>);
+
+const HEADLINES: [Headline; 10] = [
+    ("8 B latency", Figure::Echo, 8, Some(1.3), Some(1.1)),
+    ("4 KiB latency", Figure::Echo, 4 * KIB, Some(1.1), Some(LEVEL)),
+    ("8 B message rate", Figure::Rate, 8, Some(1.5), Some(LEVEL)),
+    ("64 KiB echo", Figure::Echo, 64 * KIB, Some(2.5), Some(LEVEL)),
+    ("1 MiB echo", Figure::Echo, MIB, Some(2.5), Some(1.0)),
+    ("16 MiB echo", Figure::Echo, 16 * MIB, Some(2.0), Some(1.1)),
+    ("Match against 4,096", Figure::Match, MATCH_DEPTH, Some(20.0), Some(LEVEL)),
+    // libfabric's shm does not wait for delivery. `away` holds a put to a round trip.
+    ("8 B put", Figure::Put, 8, None, None),
+    ("8 B get", Figure::Get, 8, Some(1.0), None),
+    ("Fetch-add", Figure::FetchAdd, 8, Some(1.0), None),
 ];
 
 /// On TCP: latency and bandwidth against the best other, and message rate against libfabric's tcp.
@@ -185,19 +189,16 @@ impl Section<'_> {
         stacks.sort_unstable();
         stacks.dedup();
         let mut rows = Vec::new();
-        for (label, figure, size, factor, over_best) in HEADLINES {
+        for (label, figure, size, over_baseline, over_best) in HEADLINES {
             if !self.results.sizes(figure).contains(&size) {
                 continue;
             }
             let mut row = self.figures(label, &stacks, figure, size);
             let best = self.against_best(figure, size);
             let advantage = self.advantage(self.baseline, figure, size);
-            row.push(match figure {
-                // libfabric's shm does not wait for delivery. `away` holds a put to a round trip.
-                Figure::Put => number(advantage),
-                _ => self.judge(Target::AtLeast(factor), advantage),
-            });
-            row.push(over_best.map_or(number(best), |it| self.judge(Target::AtLeast(it), best)));
+            for (least, value) in [(over_baseline, advantage), (over_best, best)] {
+                row.push(least.map_or(number(value), |it| self.judge(Target::AtLeast(it), value)));
+            }
             rows.push(row);
         }
         report.table(&self.header("Through MPI", &stacks), &rows);

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use fabtests_integration::{Stats, root};
 
-use crate::pair::name;
+use crate::job::name;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Mpi {

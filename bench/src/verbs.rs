@@ -9,8 +9,9 @@ use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
 use fabtests_integration::root;
 
-use crate::job::{Job, Output, Runner, Site, Stack};
+use crate::job::{Job, Output, Runner};
 use crate::report::{MIB, Report, Target, number, parse_size, ratio, scaled, size_name};
+use crate::stack::{Site, Stack};
 
 /// Enough round trips to take in the work that stacks do once in 32 or 64 messages.
 const COUNTED_TRIPS: usize = 64;
