@@ -19,6 +19,7 @@ pub struct Fabric {
 impl Fabric {
     /// Makes a fabric under `/dev/shm`, which is removed when this is dropped. Panics if it cannot.
     pub fn new(profile: Profile, hosts: usize) -> Self {
+        assert!(hosts <= 254, "the hosts share a /24 network");
         static MADE: AtomicU32 = AtomicU32::new(0);
         let folder = loop {
             let name = format!("standin-{}-{}", process::id(), MADE.fetch_add(1, Relaxed));
@@ -32,7 +33,7 @@ impl Fabric {
         let shared = Shared::create(&folder).expect("the fabric's file can be made");
         let fabric = Self { shared, folder, maker: Some(process::id()) };
         for _ in 0..hosts {
-            fabric.add_host(profile);
+            Host::plug_in(&fabric, profile, None);
         }
         fabric
     }
@@ -46,12 +47,6 @@ impl Fabric {
 
     pub fn folder(&self) -> &Path {
         &self.folder
-    }
-
-    /// Adds a host, whose adapter may be of another kind than the others'.
-    pub fn add_host(&self, profile: Profile) -> Host<'_> {
-        assert!(self.hosts().count() < 254, "the hosts share a /24 network");
-        Host::plug_in(self, profile, None)
     }
 
     #[track_caller]

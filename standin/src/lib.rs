@@ -31,3 +31,4 @@ pub use fabric::Fabric;
 pub use host::{Host, Neighbours};
 pub use launch::{FABRIC_VARIABLE, HOST_VARIABLE, LIBRARY_VARIABLE, library, preloaded};
 pub use profile::{Profile, QpType};
+pub use sysfs::adapter_folder;

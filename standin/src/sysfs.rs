@@ -5,12 +5,16 @@ use std::path::{Path, PathBuf};
 
 use crate::shared::{Gid, Port};
 
+/// Where the fabric in this folder keeps an adapter's files.
+pub fn adapter_folder(fabric: &Path, adapter: usize) -> PathBuf {
+    fabric.join(format!("adapter{adapter}"))
+}
+
 pub struct Sysfs(PathBuf);
 
 impl Sysfs {
-    /// The library puts the same path in `ibdev_path`.
     pub fn of(fabric: &Path, adapter: usize) -> Self {
-        Self(fabric.join(format!("adapter{adapter}")))
+        Self(adapter_folder(fabric, adapter))
     }
 
     fn write(&self, name: &str, text: &str) {

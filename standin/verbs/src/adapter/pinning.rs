@@ -20,7 +20,7 @@ const PIPE_BYTES: usize = 4096;
 pub struct Pins(IoUring);
 
 impl Pins {
-    /// The process's ring, which is made if need be. That fails if it is out of descriptors.
+    /// The open device's ring, which is made if need be. That fails if no descriptor is left.
     pub fn of(pins: &mut Option<Self>) -> io::Result<&Self> {
         if let Some(pins) = pins {
             return Ok(pins);
@@ -65,7 +65,7 @@ fn all_of(len: usize, moved: isize) -> io::Result<()> {
 }
 
 impl Far {
-    /// `ours` is this process's ring, if it has one yet.
+    /// `ours` is this open device's ring, if it has one yet.
     pub fn transfer(&self, near: &Buffers, ours: &mut Option<Pins>) -> io::Result<()> {
         if self.region.pinned_by != 0 {
             return self.through_pins(near, Pins::of(ours)?);

@@ -43,7 +43,7 @@ impl Device {
         let mut known = KNOWN.lock().unwrap();
         let same = |device: &&Device| std::ptr::eq(device.fabric, fabric) && device.index == index;
         let device = known.iter().copied().find(same).unwrap_or_else(|| {
-            let sysfs = fabric.folder.join(format!("adapter{index}"));
+            let sysfs = standin::adapter_folder(&fabric.folder, index);
             let c = ibv_device {
                 node_type: IBV_NODE_CA,
                 transport_type: IBV_TRANSPORT_IB,
