@@ -5,6 +5,7 @@
 //! makes aliases.
 
 mod connected;
+mod directory;
 mod name;
 mod options;
 mod post;
@@ -35,6 +36,9 @@ use crate::eq::EventQueue;
 use crate::handle::{Object, Result, allocating, argument, close, is_shared, require, table};
 use crate::worker::{Transports, Worker, Workers, open_transports};
 use crate::{limits, ops, transfer};
+
+/// The capabilities that restrict an endpoint to some directions. They also name what counters count.
+const MODIFIERS: u64 = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 
 pub struct Endpoint {
     /// The endpoint's worker and whether it heeds sources, one load nearer the small-message path.
@@ -304,8 +308,7 @@ impl BaseEndpoint {
 
     fn bind_counter(&self, counter: &Counter, flags: u64) -> Result {
         self.check_domain(&counter.domain)?;
-        let countable = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
-        require(flags & !countable == 0, FI_EBADFLAGS)?;
+        require(flags & !MODIFIERS == 0, FI_EBADFLAGS)?;
         let (mut context, events) = (self.worker.context.lock(), Flags::from_bits_truncate(flags));
         let reporter = context.reporter_of(self.role.connection());
         require(events.iter().all(|event| reporter.counter(event).is_none()), FI_EINVAL)?;
@@ -318,8 +321,6 @@ impl BaseEndpoint {
 
     /// `FI_SEND` and `FI_RECV`, as far as the capabilities let this endpoint start operations.
     fn directions(&self) -> u64 {
-        const MODIFIERS: u64 =
-            FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
         let has = |kinds, modifiers| {
             self.caps & kinds != 0 && (self.caps & modifiers != 0 || self.caps & MODIFIERS == 0)
         };

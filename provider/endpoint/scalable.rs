@@ -1,31 +1,23 @@
 //! Scalable endpoints. Each transmit and each receive context has its own transports and lock.
-//!
-//! One address cannot hold them all, so the endpoint's address is that of a directory: a further
-//! context, asleep on a thread of its own, that tells peers where a receive context is.
+//! Peers find the receive contexts through a [`DirectoryThread`].
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
-use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
 
-use engine::{DIRECTORY, Regions};
+use engine::DIRECTORY;
 use libfabric_sys::*;
 use parking_lot::Mutex;
-use platform::Threading;
-use transport::{Address, Identity};
+use transport::Identity;
 
+use super::directory::DirectoryThread;
 use super::name::Naming;
-use super::{Attributes, Endpoint, Role, set_once};
+use super::{Attributes, Endpoint, MODIFIERS, Role, set_once};
 use crate::av::AddressVector;
 use crate::domain::Domain;
 use crate::eq::EventQueue;
-use crate::errno::os_code;
 use crate::handle::{Object, Result, allocating, argument, close, entry, require, table};
 use crate::limits::MAX_CONTEXTS;
-use crate::wait::{WaitObject, Waitable};
-use crate::worker::{Worker, open_transports};
+use crate::worker::Worker;
 use crate::{ops, shared_object};
 
 pub struct Scalable {
@@ -33,7 +25,7 @@ pub struct Scalable {
     attributes: Attributes,
     pub naming: Naming,
     pub av: Mutex<Option<Arc<AddressVector>>>,
-    /// The workers that the application has not asked for yet.
+    /// The contexts that the application has not opened yet.
     transmit: Mutex<Vec<Option<Identity>>>,
     receive: Mutex<Vec<Option<Arc<Worker>>>>,
     _directory: DirectoryThread,
@@ -74,7 +66,7 @@ pub unsafe extern "C" fn open(
         let receive = receive.collect::<Result<Vec<_>>>()?;
         let addresses = receive.iter().map(|worker| worker.context.lock().address()).collect();
         let (address, directory) =
-            DirectoryThread::start(domain, &attributes, who(DIRECTORY.into()), addresses)?;
+            DirectoryThread::start(domain, attributes.config, who(DIRECTORY.into()), addresses)?;
         let transmit = (0..counts.tx_ctx_cnt.max(1)).map(|index| Some(who(MAX_CONTEXTS + index)));
         let scalable = Scalable {
             domain: domain.clone(),
@@ -98,9 +90,8 @@ fn take<T>(contexts: &Mutex<Vec<Option<T>>>, index: c_int) -> Result<T> {
 impl Scalable {
     /// The attributes of a context that can do all that the endpoint can, but for `excluded`.
     fn one_way(&self, excluded: u64) -> Attributes {
-        let all = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
-        let caps = self.attributes.caps | if self.attributes.caps & all == 0 { all } else { 0 };
-        Attributes { caps: caps & !excluded, ..self.attributes }
+        let implied = if self.attributes.caps & MODIFIERS == 0 { MODIFIERS } else { 0 };
+        Attributes { caps: (self.attributes.caps | implied) & !excluded, ..self.attributes }
     }
 }
 
@@ -165,62 +156,4 @@ unsafe extern "C" fn control(_: *mut fid, command: c_int, _: *mut c_void) -> c_i
 unsafe extern "C" fn get_name(handle: *mut fid, buffer: *mut c_void, len: *mut usize) -> c_int {
     // SAFETY: the pointers are as fi_cm(3) says.
     entry(|| unsafe { Arc::<Scalable>::of(handle)?.naming.give(buffer, len) })
-}
-
-struct Directory {
-    worker: Arc<Worker>,
-    wait_object: Arc<WaitObject>,
-    stop: AtomicBool,
-}
-
-impl Waitable for Directory {
-    fn wait_object(&self) -> &Arc<WaitObject> {
-        &self.wait_object
-    }
-
-    fn arm(&self) -> Duration {
-        self.worker.arm(&self.wait_object)
-    }
-}
-
-struct DirectoryThread(Arc<Directory>, Option<JoinHandle<()>>);
-
-impl DirectoryThread {
-    fn start(
-        domain: &Domain,
-        attributes: &Attributes,
-        who: Identity,
-        contexts: Vec<Address>,
-    ) -> Result<(Address, Self)> {
-        // It shares nothing with the domain, whose locks may be off.
-        let (threading, settings) = (Threading::SHARED, domain.settings);
-        let (transports, regions) =
-            (open_transports(who, settings)?, Arc::new(Regions::new(threading)));
-        let worker = Worker::new(who, transports, attributes.config, regions, threading);
-        worker.context.lock().serve_directory(contexts);
-        let address = worker.context.lock().address();
-        let directory = Arc::new(Directory {
-            worker,
-            wait_object: WaitObject::new(FI_WAIT_NONE)?,
-            stop: AtomicBool::new(false),
-        });
-        let served = directory.clone();
-        let thread = platform::thread::spawn("rsmlx-directory", move || {
-            served.wait(-1, || {
-                served.worker.progress();
-                served.stop.load(SeqCst).then_some(())
-            });
-            served.worker.context.lock().close(Instant::now() + settings.close_timeout);
-        });
-        Ok((address, Self(directory, Some(thread.map_err(os_code)?))))
-    }
-}
-
-impl Drop for DirectoryThread {
-    fn drop(&mut self) {
-        self.0.stop.store(true, SeqCst);
-        self.0.wait_object.signal();
-        // A panic there has been printed already, and changes nothing now.
-        let _ = self.1.take().map(JoinHandle::join);
-    }
 }
