@@ -70,17 +70,11 @@ unsafe fn answer(
     let given = hints.unwrap_or(&blank);
     // SAFETY: the caller's promise.
     let (asked, source, destination) = unsafe {
+        let asked = hints.map_or(Ok(Attributes::without_hints()), |hints| read(api, hints))?;
         let source = bytes(given.src_addr, given.src_addrlen);
-        (read(api, given)?, source, bytes(given.dest_addr, given.dest_addrlen))
+        (asked, source, bytes(given.dest_addr, given.dest_addrlen))
     };
-    let of_type = |type_| {
-        let mut asked = Attributes { ep: fi_ep_attr { type_, ..asked.ep }, ..asked };
-        // What no hints at all would get.
-        if hints.is_none() {
-            asked.domain.mr_mode = offer::BASIC_MR;
-        }
-        offer(api, Some(&asked))
-    };
+    let of_type = |type_| offer(api, &Attributes { ep: fi_ep_attr { type_, ..asked.ep }, ..asked });
     let offers = match asked.ep.type_ {
         FI_EP_UNSPEC => TYPES.map(of_type).into(),
         type_ => vec![of_type(type_)],

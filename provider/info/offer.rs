@@ -21,6 +21,14 @@ pub struct Attributes {
     pub fabric: fi_fabric_attr,
 }
 
+impl Attributes {
+    /// What a caller that passes no hints is taken to ask for.
+    pub fn without_hints() -> Self {
+        let domain = fi_domain_attr { mr_mode: BASIC_MR, ..Default::default() };
+        Self { domain, ..Default::default() }
+    }
+}
+
 /// Which hint cannot be met, for the log.
 #[derive(Debug)]
 pub struct Mismatch(pub String);
@@ -69,7 +77,7 @@ const ALL_ORDERS: u64 = FREE_ORDERS
     | FI_ORDER_STRICT
     | (FI_ORDER_RMA_RAR | FI_ORDER_RMA_RAW | FI_ORDER_RMA_WAR | FI_ORDER_RMA_WAW);
 
-pub const BASIC_MR: c_int = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
+const BASIC_MR: c_int = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
 
 /// The top bit marks a provider's own protocol.
 const PROTOCOL: u32 = 1 << 31 | u16::from_be_bytes(*b"rs") as u32;
@@ -78,10 +86,9 @@ const PROTOCOL: u32 = 1 << 31 | u16::from_be_bytes(*b"rs") as u32;
 const TAG_FORMAT: u64 = 0xaaaa_aaaa_aaaa_aaaa;
 
 /// The offer to a caller of version `api`. rsmlx needs no mode bit, so those are not looked at.
-pub fn offer(api: u32, hints: Option<&Attributes>) -> Result<Attributes, Mismatch> {
-    let asked = hints.copied().unwrap_or_default();
+pub fn offer(api: u32, asked: &Attributes) -> Result<Attributes, Mismatch> {
     let ep = endpoint(&asked.ep)?;
-    let caps = capabilities(&asked, possible_caps(ep.type_))?;
+    let caps = capabilities(asked, possible_caps(ep.type_))?;
     let tx_op_flags = match ep.type_ {
         FI_EP_DGRAM => TX_OP_FLAGS & !(FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE),
         _ => TX_OP_FLAGS,
@@ -117,9 +124,9 @@ pub fn offer(api: u32, hints: Option<&Attributes>) -> Result<Attributes, Mismatc
         iov_limit: at_most("rx iov_limit", asked.rx.iov_limit, IOV_LIMIT)?,
         ..Default::default()
     };
-    let mr_mode = mr_mode(api, hints.map(|hints| hints.domain.mr_mode), caps);
-    let mut domain = fi_domain_attr { mr_mode, ..domain(&asked, caps)? };
-    if is_from_chapel(&asked) {
+    let mr_mode = mr_mode(api, asked.domain.mr_mode, caps);
+    let mut domain = fi_domain_attr { mr_mode, ..domain(asked, caps)? };
+    if is_from_chapel(asked) {
         (domain.mr_mode, domain.threading) = (0, FI_THREAD_SAFE);
     }
     let fabric = fi_fabric_attr { fabric: asked.fabric.fabric, ..Default::default() };
@@ -249,21 +256,19 @@ fn is_from_chapel(asked: &Attributes) -> bool {
 /// Any mode works, but without the basic bits MPICH and Intel MPI register their whole address
 /// space, and with them Open MPI refuses an endpoint for tagged messages. Many programs that offer
 /// the bits never read the answer, and only a region that is `FI_MR_ALLOCATED` can be pinned.
-fn mr_mode(api: u32, offered: Option<c_int>, caps: u64) -> c_int {
+fn mr_mode(api: u32, offered: c_int, caps: u64) -> c_int {
     // Intel MPI's first call names version 0, and the rest a version with mode bits.
     let before_bits = (version(1, 0)..version(1, 5)).contains(&api);
     match offered {
         // Programs that count remote writes, as SHMEM does, compute their peers' keys and offsets
         // instead of exchanging them.
-        Some(offered) if caps & FI_RMA_EVENT != 0 && offered & FI_MR_BASIC == 0 && !before_bits => {
-            0
-        }
+        _ if caps & FI_RMA_EVENT != 0 && offered & FI_MR_BASIC == 0 && !before_bits => 0,
         // The two old modes are choices, which fi_mr(3) does not let a provider clear.
-        Some(mode) if mode & (FI_MR_BASIC | BASIC_MR) == FI_MR_BASIC => FI_MR_BASIC,
-        Some(mode) if mode & (FI_MR_SCALABLE | BASIC_MR) == FI_MR_SCALABLE => FI_MR_SCALABLE,
+        mode if mode & (FI_MR_BASIC | BASIC_MR) == FI_MR_BASIC => FI_MR_BASIC,
+        mode if mode & (FI_MR_SCALABLE | BASIC_MR) == FI_MR_SCALABLE => FI_MR_SCALABLE,
         _ if before_bits => FI_MR_BASIC,
         _ if caps & (FI_RMA | FI_ATOMIC) == 0 => 0,
-        _ => offered.unwrap_or(BASIC_MR) & BASIC_MR,
+        _ => offered & BASIC_MR,
     }
 }
 

@@ -50,10 +50,8 @@ impl Request {
     /// stays the same when it comes back as hints.
     #[track_caller]
     fn assert_gets(self, mr_mode: c_int, threading: u32) {
-        let first = offer(self.api, Some(&self.hints())).unwrap();
-        for Attributes { caps, tx, rx, domain, .. } in
-            [first, offer(self.api, Some(&first)).unwrap()]
-        {
+        let first = offer(self.api, &self.hints()).unwrap();
+        for Attributes { caps, tx, rx, domain, .. } in [first, offer(self.api, &first).unwrap()] {
             assert_eq!((domain.mr_mode, domain.threading), (mr_mode, threading));
             assert_eq!((caps & self.caps, tx.op_flags), (self.caps, self.op_flags));
             assert_eq!(tx.msg_order & rx.msg_order & self.msg_order, self.msg_order);
@@ -193,7 +191,7 @@ fn nccls_plugin_is_accepted_once_it_gives_up_gpu_memory() {
     };
     let caps = host.caps | FI_HMEM | FI_RMA | FI_READ;
     let gpu = Request { caps, mr_mode: host.mr_mode | FI_MR_HMEM, ..host };
-    assert!(offer(version(1, 18), Some(&gpu.hints())).is_err());
+    assert!(offer(version(1, 18), &gpu.hints()).is_err());
     host.assert_gets(0, FI_THREAD_SAFE);
 }
 
@@ -213,7 +211,7 @@ fn oneccl_registers_nothing() {
 
 #[test]
 fn mpis_keep_the_basic_mode_and_stay_without_locks() {
-    let echoed = offer(0, None).unwrap().caps;
+    let echoed = offer(0, &Attributes::without_hints()).unwrap().caps;
     for (name, api, caps, mr_mode) in [
         ("MPICH", version(1, 19), echoed, BASIC | FI_MR_ENDPOINT),
         ("Intel MPI", version(1, 5), echoed, BASIC),

@@ -27,7 +27,7 @@ impl Template {
     /// The pointers in `info` are null or valid.
     pub unsafe fn read(api: u32, info: &fi_info) -> Result<Self> {
         // SAFETY: the caller's promise.
-        let attributes = unsafe { read(api, info) }.and_then(|asked| offer(api, Some(&asked)));
+        let attributes = unsafe { read(api, info) }.and_then(|asked| offer(api, &asked));
         let attributes = attributes.map_err(|Mismatch(reason)| {
             log::warn!("cannot open a passive endpoint: {reason}");
             -FI_EINVAL

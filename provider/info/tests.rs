@@ -1,3 +1,5 @@
+//! What each kind of hint gets, and the entry point itself.
+
 use std::ptr::{null, null_mut};
 
 use super::*;
@@ -13,7 +15,7 @@ type Edit = fn(&mut Attributes);
 fn ask(edit: impl FnOnce(&mut Attributes)) -> Result<Attributes, Mismatch> {
     let mut hints = Attributes::default();
     edit(&mut hints);
-    offer(API, Some(&hints))
+    offer(API, &hints)
 }
 
 fn summary(offer: &Attributes) -> String {
@@ -26,7 +28,7 @@ fn summary(offer: &Attributes) -> String {
 #[test]
 fn without_hints_mpis_see_what_they_need_and_nothing_they_would_misuse() {
     for api in [0, version(1, 5), version(2, 6)] {
-        let offer = offer(api, None).unwrap();
+        let offer = offer(api, &Attributes::without_hints()).unwrap();
         let needed = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_MULTI_RECV | FI_DIRECTED_RECV;
         assert_eq!(offer.caps & (needed | ON_REQUEST), needed);
         assert_eq!((offer.domain.mr_mode, offer.domain.max_ep_tx_ctx), (BASIC, 1));
@@ -83,7 +85,7 @@ fn an_offer_given_back_as_hints_is_offered_again() {
     ];
     for edit in edits {
         let first = ask(edit).unwrap();
-        assert_eq!(summary(&offer(API, Some(&first)).unwrap()), summary(&first));
+        assert_eq!(summary(&offer(API, &first).unwrap()), summary(&first));
     }
 }
 
@@ -101,7 +103,7 @@ fn mr_mode_follows_the_callers_generation() {
     ] {
         let mut hints = Attributes { caps: FI_RMA, ..Default::default() };
         hints.domain.mr_mode = offered;
-        assert_eq!(offer(api, Some(&hints)).unwrap().domain.mr_mode, expected, "{offered:#x}");
+        assert_eq!(offer(api, &hints).unwrap().domain.mr_mode, expected, "{offered:#x}");
     }
     assert_eq!([FI_MR_BASIC, FI_MR_SCALABLE].map(mr_mode_bits), [BASIC, 0]);
 }
