@@ -31,8 +31,9 @@ pub struct Domain {
     pub regions: Arc<Regions>,
     pub workers: Workers,
     pub progress: Arc<Progress>,
-    /// It was opened for `FI_EP_MSG`, and it can be entered by the reader of an event queue.
+    /// It was opened for `FI_EP_MSG`.
     is_for_connections: bool,
+    /// The reader of an event queue can enter it, which connected endpoints need.
     pub takes_connections: bool,
     pub carrier: Carrier,
     /// Whether endpoints are served while the application is away, and the thread that does that.

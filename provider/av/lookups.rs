@@ -26,8 +26,8 @@ struct Failure {
 }
 
 impl AddressVector {
-    /// Finds the address behind `destination` if it is not known. Like the next, it may block for a
-    /// round trip, so no lock may be held.
+    /// Finds the address behind `destination` if it is not known. It may block for a round trip, so
+    /// no lock may be held.
     pub fn resolve(&self, destination: u64) -> Result<(), Error> {
         let Name::Socket(socket) = self.table.name(destination)? else { return Ok(()) };
         if self.table.address(destination).is_ok() {
@@ -40,7 +40,8 @@ impl AddressVector {
         })
     }
 
-    /// Asks again for a destination whose endpoint has gone. True if a new one has its socket.
+    /// Asks again for a destination whose endpoint has gone. True if a new one has its socket. It
+    /// may block as [`resolve`](Self::resolve) does.
     pub fn find_successor(&self, destination: u64) -> bool {
         let before = self.table.address(destination);
         matches!(self.table.name(destination), Ok(Name::Socket(at)) if self.look_up(at).is_ok())

@@ -39,7 +39,7 @@ pub unsafe fn data<'a>(start: *const c_void, len: usize) -> Result<&'a [u8]> {
     unsafe { array(start.cast(), len) }
 }
 
-/// Connected and passive endpoints are named by sockets in every format.
+/// A name that has to be a socket, as those of connected and passive endpoints are in every format.
 ///
 /// # Safety
 /// As for [`array`].

@@ -1,5 +1,5 @@
-//! What an endpoint is called. It opens a port only if the application named a service or uses
-//! socket addresses, so MPI jobs open none.
+//! What an endpoint is called. It opens a port for look-ups only if the application named a service
+//! or uses socket addresses, which MPIs do not.
 
 use std::ffi::{c_int, c_void};
 use std::net::SocketAddr;
@@ -14,8 +14,8 @@ use crate::domain::Domain;
 use crate::errno::{self, os_code};
 use crate::handle::{Object, Result, array, entry, give_bytes, require};
 use crate::naming::{Format, Listener};
-use crate::ops;
 use crate::worker::Context;
+use crate::{cm, ops};
 
 pub static OPS: fi_ops_cm = ops!(fi_ops_cm {
     getname: get_name,
@@ -95,9 +95,6 @@ unsafe extern "C" fn set_name(handle: *mut fid, name: *mut c_void, len: usize) -
         let base = &Endpoint::of(handle)?.base;
         let Role::Plain(naming) = &base.role else { return Err(-FI_EOPNOTSUPP) };
         require(!base.bound.lock().enabled, FI_EOPBADSTATE)?;
-        match naming.format.decode(array(name.cast::<u8>(), len)?).map_err(errno::code)? {
-            Name::Socket(socket) => naming.listen(socket),
-            Name::Native(_) => Err(-FI_EINVAL),
-        }
+        naming.listen(cm::read_name(naming.format, name, len)?)
     })
 }

@@ -133,7 +133,7 @@ impl Format {
     }
 
     /// Where an endpoint with this `src_addr` listens for look-ups. It does so only if its
-    /// application named a service or asked for socket addresses, so MPI jobs open no port.
+    /// application named a service or asked for socket addresses, which MPIs do not.
     pub fn listens_at(self, source: Option<Name>) -> Option<SocketAddr> {
         let socket = match source {
             Some(Name::Socket(socket)) => socket,
