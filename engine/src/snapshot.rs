@@ -19,7 +19,7 @@ pub struct Snapshot {
     pub posted: Listing<Posted>,
     pub unexpected: Listing<Unexpected>,
     pub waiting: Listing<Waiting>,
-    /// Those that the other lists name, and then more of those that it has been in touch with.
+    /// Those that it has been in touch with, and then any more that the other lists name.
     pub peers: Listing<Contact>,
 }
 
@@ -60,7 +60,7 @@ pub struct Unexpected {
 pub struct Waiting<P = u64> {
     pub kind: Kind,
     pub peer: P,
-    /// With the length, where the protocol remembers them.
+    /// The tag and the length, where the protocol remembers them.
     pub message: Option<(u64, usize)>,
     pub wait: Wait,
 }

@@ -105,11 +105,7 @@ impl Protocols {
         self.receiver.refuse_from(state, id.source());
         if state.reporter.of(id.mark()).open != 0 {
             let is_ours = |it: &mut Queued| it.request.flags.connection() == Some(id.index());
-            for Queued { peer, request, key } in self.backlog.extract(is_ours) {
-                state.close(peer);
-                state.release_key(peer, key);
-                state.reporter.finished(request.context, request.flags, Err(error));
-            }
+            self.backlog.extract(is_ours).for_each(|it| it.fail(state, error));
         }
         Ok(())
     }

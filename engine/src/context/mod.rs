@@ -2,6 +2,7 @@
 
 mod absence;
 mod access;
+mod collectives;
 mod connections;
 mod datagrams;
 mod post;
@@ -19,7 +20,6 @@ use transport::{Address, Fault, Identity, Path, Peer, RemoteKey, Transport};
 
 use crate::av::AddressVector;
 use crate::collective::Collectives;
-use crate::completion::Reporter;
 use crate::eager::Eager;
 use crate::error::Error;
 use crate::matching::Receives;
@@ -64,6 +64,14 @@ struct Queued {
     key: Option<RemoteKey>,
 }
 
+impl Queued {
+    fn fail(self, state: &mut State, error: Error) {
+        state.close(self.peer);
+        state.release_key(self.peer, self.key);
+        state.reporter.finished(self.request.context, self.request.flags, Err(error));
+    }
+}
+
 impl Protocols {
     /// Ends every operation with `peer`. It allocates nothing.
     fn fail(&mut self, state: &mut State, peer: Peer, error: Error) {
@@ -78,11 +86,7 @@ impl Protocols {
         self.initiator.on_lost(state, peer, error);
         self.target.on_lost(state, peer);
         self.atomics.on_lost(state, peer, error);
-        for Queued { request, key, .. } in self.backlog.extract(|queued| queued.peer == peer) {
-            state.close(peer);
-            state.release_key(peer, key);
-            state.reporter.finished(request.context, request.flags, Err(error));
-        }
+        self.backlog.extract(|it| it.peer == peer).for_each(|it| it.fail(state, error));
     }
 }
 
@@ -119,14 +123,6 @@ impl<T: Transport> Context<T> {
     pub fn bind_av(&mut self, av: Arc<AddressVector>) {
         self.state.av = av;
         self.state.routes.forget();
-    }
-
-    pub fn reporter(&mut self) -> &mut Reporter {
-        &mut self.state.reporter
-    }
-
-    pub fn receives(&self) -> &Arc<Lock<Receives>> {
-        &self.state.receives
     }
 
     /// Matches against a queue that other contexts share, as the member with that number, or else

@@ -7,7 +7,6 @@ use platform::{Destination, Source};
 use transport::{Fault, Peer, RemoteKey, Token, Transport};
 
 use super::{Context, Protocols, Queued};
-use crate::collective::{Begin, Collectives, Group, Messenger};
 use crate::completion::wake;
 use crate::connection;
 use crate::eager::fits_a_frame;
@@ -170,16 +169,7 @@ impl<T: Transport> Context<T> {
     }
 
     /// Gives an error completion to an operation that never started, if there is memory for one.
-    pub fn report_failure(
-        &mut self,
-        context: usize,
-        flags: Flags,
-        error: Error,
-    ) -> Result<(), Error> {
-        self.report_failure_on(None, context, flags, error)
-    }
-
-    /// The same, for a connection if one is named.
+    /// It goes to the connection `id`, if one is named.
     pub fn report_failure_on(
         &mut self,
         id: Option<ConnectionId>,
@@ -265,58 +255,13 @@ impl<T: Transport> Context<T> {
         has_rest
     }
 
-    /// Cancels the receive that was posted with `context`. One that has matched runs on.
-    pub fn cancel(&mut self, context: usize) -> Result<(), Error> {
-        self.cancel_on(None, context)
-    }
-
-    /// The same, for a connection if one is named.
+    /// Cancels the receive that was posted with `context`, on the connection `id` if one is named.
+    /// One that has matched runs on.
     pub fn cancel_on(&mut self, id: Option<ConnectionId>, context: usize) -> Result<(), Error> {
         self.state.reserve_receive().and(self.reporter_of(id).reserve_own())?;
         let Some(mut receive) = self.receives_of(id).lock().cancel(context) else { return Ok(()) };
         receive.flags |= id.map_or(Flags::empty(), ConnectionId::mark);
         self.state.fail_receive(receive, Error::Canceled);
         Ok(())
-    }
-
-    /// The group that these endpoints form without joining. It contacts nobody, but socket names
-    /// among the members must have been looked up.
-    pub fn group(&self, members: &[u64]) -> Result<Group, Error> {
-        Group::new(&self.state, members)
-    }
-
-    /// Starts a collective or a join, and returns the group that a join makes.
-    pub fn collective(&mut self, group: &Group, begin: Begin) -> Result<Group, Error> {
-        self.with_collectives(|collectives, this| collectives.begin(this, group, begin))
-    }
-
-    /// Forgets a group that a join made. Its operations run on to their ends.
-    pub fn leave(&mut self, group: &Group) {
-        self.collectives.leave(group);
-    }
-
-    pub(super) fn with_collectives<R>(
-        &mut self,
-        then: impl FnOnce(&mut Collectives, &mut Self) -> R,
-    ) -> R {
-        let mut collectives = std::mem::take(&mut self.collectives);
-        let result = then(&mut collectives, self);
-        self.collectives = collectives;
-        self.note_work();
-        result
-    }
-}
-
-impl<T: Transport> Messenger for Context<T> {
-    fn state(&mut self) -> &mut State {
-        &mut self.state
-    }
-
-    fn send(&mut self, request: &mut Request) -> Result<(), Error> {
-        self.submit(request)
-    }
-
-    fn post(&mut self, tag: u64, ignore: u64, receive: &mut Receive) -> Result<(), Error> {
-        self.receive(tag, ignore, receive)
     }
 }

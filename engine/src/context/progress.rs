@@ -190,11 +190,6 @@ impl<T: Transport> Context<T> {
         moved
     }
 
-    #[cold]
-    fn advance_collectives(&mut self) -> bool {
-        self.with_collectives(|collectives, this| collectives.advance(this))
-    }
-
     /// Takes in what has arrived, and leaves all sending to the next progress. True if anything
     /// had.
     #[cold]

@@ -116,7 +116,7 @@ impl<T: Transport> Context<T> {
         }
         for (pattern, mut receive) in receives {
             if let Err(error) = self.receive(pattern.tag, pattern.ignore, &mut receive) {
-                _ = self.report_failure(receive.context, receive.flags, error);
+                _ = self.report_failure_on(None, receive.context, receive.flags, error);
             }
         }
     }

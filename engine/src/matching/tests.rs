@@ -1,3 +1,5 @@
+//! The two queues against plain lists.
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 

@@ -61,7 +61,7 @@ pub(crate) struct State {
     pub standby: Option<Arc<Standby>>,
     /// The caller is the application, and not its helper.
     pub is_attended: bool,
-    /// The last peer that had no room for an inject.
+    /// The last peer for which an operation was refused: an inject, or one past a full backlog.
     pub refused: Option<Peer>,
     /// A receive has completed, and it was the last one of its space.
     pub has_run_dry: bool,

@@ -85,7 +85,7 @@ impl Side {
 
 /// Several connections, of which some join the same two contexts and some a context with itself.
 fn connect(cluster: &mut Cluster) -> Vec<[Side; 2]> {
-    cluster.nodes.iter_mut().for_each(|node| node.context.reporter().unbind());
+    cluster.nodes.iter_mut().for_each(|node| node.context.reporter_of(None).unbind());
     let pairs = [(0, 1), (0, 1), (1, 0), (0, 0), (2, 1), (0, NODES - 1)].map(|(client, server)| {
         let (client, server) = (Side::open(cluster, client), Side::open(cluster, server));
         let address = cluster.nodes[client.node].context.address();

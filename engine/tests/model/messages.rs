@@ -134,7 +134,7 @@ impl Run<'_> {
         if let Some(posting) = self.postings.get(number)
             && Some(posting.at) != self.cluster.victim
         {
-            self.cluster.nodes[posting.at].context.cancel(number).unwrap();
+            self.cluster.nodes[posting.at].context.cancel_on(None, number).unwrap();
         }
     }
 
@@ -334,9 +334,9 @@ fn a_multi_receive_buffer_is_released_once_and_last() {
                 node.post(ANY_SOURCE, &lent.parts, 0, !0, flags, buffers.len()).unwrap();
                 buffers.push(lent);
             } else if received == 30 && !std::mem::replace(&mut cancelled, true) {
-                (0..buffers.len()).for_each(|number| node.context.cancel(number).unwrap());
+                (0..buffers.len()).for_each(|number| node.context.cancel_on(None, number).unwrap());
             } else if cluster.random.percent(2) {
-                node.context.cancel(cluster.random.up_to(buffers.len())).unwrap();
+                node.context.cancel_on(None, cluster.random.up_to(buffers.len())).unwrap();
             }
             cluster.poll();
             let ends = std::mem::take(&mut cluster.nodes[0].ends);

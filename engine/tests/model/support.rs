@@ -64,8 +64,8 @@ impl<T: Transport> Node<T> {
         let mut context =
             Context::new(who, transport, config, regions.clone(), Arc::<Lock<_>>::default());
         let queue = Arc::new(CompletionQueue::new(Threading::SHARED));
-        context.reporter().transmit = Binding::new(&queue, false);
-        context.reporter().receive = Binding::new(&queue, false);
+        context.reporter_of(None).transmit = Binding::new(&queue, false);
+        context.reporter_of(None).receive = Binding::new(&queue, false);
         Self { context, regions, queue, ends: Vec::new() }
     }
 
