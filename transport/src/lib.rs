@@ -2,7 +2,7 @@
 //!
 //! A [`Transport`] carries frames reliably and in order to each peer, copies to and from a peer's
 //! registered memory, and says when a peer has gone. It knows nothing of tags, regions or
-//! completions. `contract` has a test for each rule that is stated here.
+//! completions. `contract` tests the rules for frames, copies, losses and sleeping.
 
 mod address;
 #[cfg(feature = "testing")]
@@ -233,8 +233,8 @@ pub trait Sink {
     /// What `token` waited for has happened.
     fn done(&mut self, token: Token);
 
-    /// A pending [`Transport::copy`] gave up, maybe part of the way through, and no longer touches
-    /// its buffer. The peer is still reachable by frames.
+    /// A pending [`Transport::copy`] or [`Transport::access`] gave up, maybe part of the way through,
+    /// and no longer touches its buffer. The peer is still reachable by frames.
     fn refused(&mut self, token: Token);
 
     /// The last word on `peer`, after every frame that arrived from it. Its tokens are void, no
@@ -274,7 +274,7 @@ pub trait Transport {
     /// Housekeeping, which the engine runs about ten times a second while it is polled.
     fn tick(&mut self, now: Instant);
 
-    /// The engine is waiting for `peer`: find out if it still lives. Repeated about once a second
+    /// The engine is waiting for `peer`: find out if it still lives. Repeated up to twice a second
     /// for as long as the wait lasts.
     fn watch(&mut self, peer: Peer);
 
