@@ -1,5 +1,5 @@
 //! What every layer needs in order to be a good guest in a process: the application's buffers,
-//! copies, locks, threads, forks, the heap, the network interfaces and the launcher.
+//! copies, locks, threads, forks, the scheduler, the heap, the network interfaces and the launcher.
 
 pub mod buffer;
 pub mod copy;
