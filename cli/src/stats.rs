@@ -5,6 +5,9 @@ use std::str::FromStr;
 /// How each of them starts.
 pub const MARK: &str = "rsmlx: ";
 
+/// The settings that put them on stderr, even where the user's own name a file.
+pub const TO_STDERR: [(&str, &str); 2] = [("FI_RSMLX_STATS", "1"), ("FI_RSMLX_STATS_FILE", "none")];
+
 /// The messages that RDMA and TCP have carried.
 pub const BY_RDMA: &[&str] = &["ud_sent", "rc_sent"];
 pub const BY_TCP: &[&str] = &["tcp_sent"];
@@ -34,5 +37,18 @@ impl<'a> Fields<'a> {
 
     pub fn numbers(&self) -> impl Iterator<Item = (&'a str, u64)> {
         self.0.iter().filter_map(|&(name, value)| Some((name, value.parse().ok()?)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_counters_come_to_stderr_though_the_user_names_a_file() {
+        let users = [("FI_RSMLX_STATS", "off"), ("FI_RSMLX_STATS_FILE", "stats.%h")];
+        let last = |name: &str| users.iter().chain(&TO_STDERR).rfind(|it| it.0 == name);
+        let settings = settings::Settings::read(|name| Some(last(name)?.1.into())).unwrap();
+        assert!(settings.stats && settings.stats_file.is_none());
     }
 }

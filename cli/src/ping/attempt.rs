@@ -93,9 +93,9 @@ impl Link<'_> {
             let common = [
                 (PEER_TIMEOUT, timeout.as_secs_f64().to_string()),
                 ("FI_RSMLX_CLOSE_TIMEOUT", "1s".into()),
-                ("FI_RSMLX_STATS", "1".into()),
             ];
-            let ours = attempt.settings[end].iter().cloned().chain(common);
+            let counters = stats::TO_STDERR.map(|(name, value)| (name, value.to_owned()));
+            let ours = attempt.settings[end].iter().cloned().chain(common).chain(counters);
             let settings = settings_in_force().chain(ours.map(|(name, it)| (name.into(), it)));
             Request {
                 settings: settings.collect(),

@@ -16,7 +16,7 @@ use super::{Session, counters, host};
 use crate::environment::{Environment, OnNode, variable};
 use crate::mpi::{Kind, Mpi};
 use crate::plugin;
-use crate::stats::{BY_RDMA, BY_TCP};
+use crate::stats::{BY_RDMA, BY_TCP, TO_STDERR};
 
 const BASELINE: &str = "baseline";
 
@@ -93,7 +93,10 @@ impl Jobs {
     /// A failure here is the MPI's own, so it does not count against rsmlx.
     fn baseline(&self, session: &mut Session, limit: Duration) -> Result<Option<Figures>> {
         let mut job = Command::new("mpiexec");
-        job.args(self.arguments(session, SPEED, 1)).args(["--setenv", "FI_RSMLX_STATS=1"]);
+        job.args(self.arguments(session, SPEED, 1));
+        for (name, value) in TO_STDERR {
+            job.args(["--setenv", &format!("{name}={value}")]);
+        }
         self.without_rsmlx.apply(&mut job);
         let (mut ending, mut output) = launch(session, BASELINE, &job, limit)?;
         if counters::used_rsmlx(&output) {
@@ -114,7 +117,7 @@ impl Jobs {
     fn on_rsmlx(&self, session: &Session, program: &str, ranks: u16) -> Command {
         let mut job = session.here(&["run", "--all-traffic", "--", "mpiexec"]);
         job.args(&self.forwarding).args(self.arguments(session, program, ranks));
-        job.env("FI_RSMLX_STATS", "1");
+        job.envs(TO_STDERR);
         job
     }
 
