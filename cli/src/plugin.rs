@@ -1,12 +1,17 @@
-//! Where the plugin is. It is found from this program's own place, so an installed tree can move.
+//! Where this program and the plugin are. The plugin is found from the program's own place, so an
+//! installed tree can move.
 
 use std::env;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
+pub fn this_program() -> Result<PathBuf> {
+    env::current_exe().context("cannot tell where this program is")
+}
+
 pub fn find() -> Result<PathBuf> {
-    let program = env::current_exe().context("cannot tell where this program is")?;
+    let program = this_program()?;
     let folder = program.parent().unwrap_or(Path::new("/"));
     // `bin/rsmlx` is a link to `LIBDIR/rsmlx/rsmlx`, so any name for the library directory works.
     let installed = folder.with_file_name("libfabric").join("librsmlx-fi.so");

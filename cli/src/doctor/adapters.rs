@@ -16,7 +16,7 @@ const MEMLOCK: &str = "set memlock to unlimited in /etc/security/limits.conf, an
 
 /// Returns whether an endpoint would have a port.
 pub fn check(report: &mut Report, settings: &Settings) -> bool {
-    if !settings.transports.ud && !settings.transports.rc {
+    if !settings.transports.has_verbs() {
         report.add(Status::Note, "network", "FI_RSMLX_TRANSPORTS rules out ud and rc");
         return false;
     }

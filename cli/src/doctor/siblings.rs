@@ -3,9 +3,9 @@
 //! They run between two children, because ranks are siblings too: Yama lets a parent read its
 //! child where it stops one sibling from reading another.
 
+use std::fs;
 use std::io::{self, BufRead, BufReader, Read};
 use std::process::{Command, Stdio};
-use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 use platform::Destination;
@@ -15,7 +15,7 @@ use transport::{Address, Copied, Identity, Memory, RemoteKey, Transport};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::report::{Report, Status};
-use crate::provider_log;
+use crate::{plugin, provider_log};
 
 const LENT: &[u8] = b"read by a sibling";
 const READ: &str = "read";
@@ -62,7 +62,7 @@ fn sysctl(name: &str) -> Option<String> {
 
 /// Runs [`lend`] and [`borrow`], and returns what the second printed.
 fn introduce() -> Result<String> {
-    let program = env::current_exe()?;
+    let program = plugin::this_program()?;
     let mut lender = Command::new(&program)
         .args(["internal", "lend"])
         .stdin(Stdio::piped())

@@ -3,11 +3,11 @@
 //! The provider reads its settings once, so each try has fresh processes. The far end gets all it
 //! needs on its command line and answers on its output, so any remote shell will do.
 
+use std::fmt;
 use std::process::Command;
 use std::time::Duration;
-use std::{env, fmt};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use transport::Fault;
 
 use super::child::Child;
@@ -15,6 +15,7 @@ use super::inventory::Inventory;
 use super::message::{Event, LARGE, Request, Role, SMALL};
 use super::{Options, PEER_TIMEOUT, Path, settings_in_force};
 use crate::fabric::Core;
+use crate::plugin::this_program;
 use crate::{remote, stats};
 
 /// Long enough to type a password, or for a scheduler to start a step.
@@ -145,10 +146,6 @@ impl Link<'_> {
         lines.extend(far_failure);
         Err(Failure { text: lines.join("\n"), remedy, leads_nowhere })
     }
-}
-
-fn this_program() -> Result<std::path::PathBuf> {
-    env::current_exe().context("cannot tell where this program is")
 }
 
 fn is_silence(why: &str) -> bool {

@@ -11,7 +11,6 @@ pub mod programs;
 mod report;
 mod runner;
 
-use std::env;
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
@@ -20,7 +19,7 @@ use anyhow::{Context, Result, ensure};
 use settings::{Settings, Transports};
 use verbs_device::{choose, survey};
 
-use crate::{complain, ping, remote};
+use crate::{complain, ping, plugin, remote};
 use jobs::Jobs;
 use report::Report;
 use runner::Runner;
@@ -90,7 +89,7 @@ impl<'a> Session<'a> {
         let mpiflags = shlex::split(options.mpiflags.as_deref().unwrap_or_default());
         Ok(Self {
             options,
-            rsmlx: env::current_exe().context("cannot tell where this program is")?,
+            rsmlx: plugin::this_program()?,
             programs: programs::select(&options.programs)?,
             mpiflags: mpiflags.context("--mpiflags has a quote that is not closed")?,
             runner: Runner::new()?,
