@@ -6,6 +6,7 @@ mod ask;
 mod findings;
 mod jobs;
 mod model;
+mod phrases;
 mod procfs;
 mod rates;
 mod screen;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::jobs::STILL;
 use super::model::{Cause, Endpoint, Entry, Finding, Job, Process, State, names};
-use super::screen::{label, waiting_for};
+use super::phrases::{label, waiting_for};
 use super::tags::{MpiTag, Role};
 use super::waits::{Graph, Wait};
 use crate::words;
@@ -65,7 +65,7 @@ impl Survey<'_> {
             }
         }
         for ((error, _), places) in groups {
-            let (first, is) = (&self.job.processes[places[0]], verb(&places, "is", "are"));
+            let first = &self.job.processes[places[0]];
             let (kind, text) = match (error, first.tracer, places.len()) {
                 (Some(error), _, 1) => (Cause::Unanswered, error.clone()),
                 (Some(error), ..) => (Cause::Unanswered, format!("are alike: each {error}")),
@@ -76,7 +76,7 @@ impl Survey<'_> {
                 (.., 1) => {
                     (Cause::Stopped, format!("is stopped (`kill -CONT {}` resumes it)", first.pid))
                 }
-                _ => (Cause::Stopped, format!("{is} stopped by a signal")),
+                _ => (Cause::Stopped, "are stopped by a signal".into()),
             };
             self.report(kind, &places, &text);
         }

@@ -1,3 +1,5 @@
+//! The findings for jobs whose answers are written out here.
+
 use super::super::{answer, jobs, tags};
 use super::*;
 
