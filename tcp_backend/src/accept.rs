@@ -8,8 +8,9 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 
 use crate::connection::{Connection, State};
+use crate::epoll::Token;
 use crate::hello::{self, Hello, Kind};
-use crate::socket::{self, PartialHello, Token};
+use crate::socket::{self, PartialHello};
 use crate::{Remote, Tcp};
 
 pub const MAX_ARRIVALS: usize = 16;

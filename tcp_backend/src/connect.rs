@@ -6,9 +6,10 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 
 use crate::connection::{Connection, State};
+use crate::epoll::Token;
 use crate::hello::{self, Hello, Kind};
 use crate::path::Failure;
-use crate::socket::{self, PartialHello, Token};
+use crate::socket::{self, PartialHello};
 use crate::{Event, Remote, Tcp, addresses};
 
 pub enum Route {

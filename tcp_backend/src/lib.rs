@@ -8,6 +8,7 @@ mod addresses;
 mod close;
 mod connect;
 mod connection;
+mod epoll;
 pub mod hello;
 mod listener;
 mod output;
@@ -38,9 +39,9 @@ use transport::Fault;
 
 use accept::Arrival;
 use connection::Connection;
+use epoll::Epoll;
 use listener::Listener;
 use path::Path;
-use socket::Epoll;
 
 pub use receive::Inbox;
 

@@ -9,8 +9,8 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use settings::Settings;
 
-use crate::socket::{self, Epoll, Token};
-use crate::{Error, Local, addresses};
+use crate::epoll::{Epoll, Token};
+use crate::{Error, Local, addresses, socket};
 
 pub struct Listener {
     pub socket: OwnedFd,

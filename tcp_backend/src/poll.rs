@@ -4,8 +4,8 @@ use arrayvec::ArrayVec;
 use rustix::event::epoll::EventFlags;
 
 use crate::connection::State;
+use crate::epoll::{Epoll, Token};
 use crate::receive::{Found, Inbox, Unread};
-use crate::socket::{Epoll, Token};
 use crate::{Event, Tcp};
 
 /// Room for notices beyond one for each connection and reader, for when no more can be allocated.

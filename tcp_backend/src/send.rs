@@ -10,8 +10,8 @@ use rustix::net::{Shutdown, shutdown};
 
 use crate::connect::Route;
 use crate::connection::State;
+use crate::epoll::Token;
 use crate::output::Pool;
-use crate::socket::Token;
 use crate::stream::{self, HEAD, kind};
 use crate::timer::Timer;
 use crate::{Full, MAX_PACKET, Remote, Tcp};
