@@ -130,12 +130,6 @@ impl Completion {
         Status(field!(self.status))
     }
 
-    /// The number of the local queue pair.
-    #[inline]
-    pub fn queue_pair(&self) -> u32 {
-        field!(self.qp_num)
-    }
-
     /// How many bytes a successful receive took, [`GRH_LEN`](crate::GRH_LEN) included on UD.
     #[inline]
     pub fn received(&self) -> Option<usize> {

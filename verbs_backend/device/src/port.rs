@@ -17,11 +17,6 @@ pub struct Limits {
     pub cq_entries: u32,
     /// 0 if the adapter has no shared receive queues.
     pub srq_depth: u32,
-    pub address_handles: u32,
-    pub regions: u32,
-    pub region_len: u64,
-    /// The longest RC send, RDMA read or RDMA write.
-    pub message_len: u32,
     /// How many RDMA reads a queue pair may have under way.
     pub reads: u8,
     /// Under loss, Soft-RoCE can give up a read half done, report it as a success, and only then
@@ -65,7 +60,9 @@ impl Port {
         let devices = Devices::list().map_err(|_| gone())?;
         let found = devices.iter().find(|d| d.name() == local.device).ok_or_else(gone)?;
         let (context, sysfs) = (found.open()?, found.sysfs());
-        let (device, port) = (context.query_device()?, context.query_port(local.number)?);
+        let device = context.query_device()?;
+        // This fails if the adapter has no such port.
+        context.query_port(local.number)?;
         let verbs = verbs();
         // SAFETY: the context is open, and outlives the domain here and in `Open`.
         let pd = unsafe { Handle::new(verbs.ibv_alloc_pd(context.raw()), verbs.ibv_dealloc_pd) }
@@ -76,10 +73,6 @@ impl Port {
             queue_depth: count(device.max_qp_wr),
             cq_entries: count(device.max_cqe),
             srq_depth: if device.max_srq > 0 { count(device.max_srq_wr) } else { 0 },
-            address_handles: count(device.max_ah),
-            regions: count(device.max_mr),
-            region_len: device.max_mr_size,
-            message_len: port.max_msg_sz,
             reads: device.max_qp_init_rd_atom.clamp(0, 255) as u8,
             misreports_reads: device.vendor_id == SOFT_ROCE,
         };
