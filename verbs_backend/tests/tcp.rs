@@ -7,16 +7,10 @@ mod end;
 mod logged;
 
 use transport::{Fault, Notify, Transport};
-use verbs_backend::Network;
 
-use end::{End, read, settings, until};
+use end::{End, opener, read, until};
 
 const IPV4: &str = "TRANSPORTS=tcp NETWORK=127.0.0.1";
-
-fn opener(changes: &str) -> impl transport::contract::Open<Network> {
-    let settings = settings(changes);
-    move |who| Network::open(who, &settings).unwrap()
-}
 
 mod ipv4 {
     transport::contract_tests!(open: super::opener(super::IPV4));

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use platform::Shared;
 use settings::Settings;
+use transport::contract::Open;
 use transport::{
     Address, Again, Copied, Fault, Flow, Frames, Identity, MAX_FRAME, Memory, Notify, Path, Peer,
     Sink, Token, Transport,
@@ -74,6 +75,12 @@ pub fn settings(changes: &str) -> Settings {
     let changes: BTreeMap<_, _> = [("TRANSPORTS", "ud,rc")].into_iter().chain(changes).collect();
     Settings::read(|variable| Some(changes.get(&variable[settings::PREFIX.len()..])?.to_string()))
         .unwrap()
+}
+
+/// Opens transports with these [`settings`], for the tests of the contract.
+pub fn opener(changes: &str) -> impl Open<Network> {
+    let settings = settings(changes);
+    move |who| Network::open(who, &settings).unwrap()
 }
 
 pub fn leak(bytes: Vec<u8>) -> Shared {
