@@ -1,9 +1,9 @@
 //! The thread that keeps the protocol going while the application computes or sleeps.
 //!
 //! While the application polls, the thread only checks that it does, and asks for no interrupt but
-//! those of urgent packets, which a peer sends when we have kept it waiting, and of idle rails. Once an interval passes
-//! without a poll, the thread takes over, and every completion wakes it. With no timer running and no
-//! rail for the application to poll, it makes no checks.
+//! those of urgent packets, which a peer sends when we have kept it waiting, and of idle rails.
+//! Once an interval passes without a poll, the thread takes over, and every completion wakes it.
+//! With no timer running and no rail for the application to poll, it makes no checks.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};

@@ -114,7 +114,7 @@ impl Adapter {
     }
 
     /// Stops using an adapter that has died. False if that has been done already.
-    pub fn bury(&mut self) -> bool {
+    pub fn mark_dead(&mut self) -> bool {
         self.sender.fail(&"the adapter has died");
         !std::mem::replace(&mut self.health.is_dead, true)
     }

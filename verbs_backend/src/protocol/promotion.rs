@@ -1,8 +1,9 @@
 //! Which peers get an RC connection, and how both ends agree that they have one.
 //!
-//! The two ends share an epoch, and each makes at most one queue pair for each lane in it. So offers that cross
-//! simply meet. Ending or declining a connection starts the next epoch, which every packet
-//! announces: no frame sent after the end is processed while the old queue pair still works.
+//! The two ends share an epoch, and each makes at most one queue pair for each lane in it. So
+//! offers that cross simply meet. Ending or declining a connection starts the next epoch, which
+//! every packet announces: no frame sent after the end is processed while the old queue pair still
+//! works.
 
 use platform::heap;
 use transport::{Fault, Peer};

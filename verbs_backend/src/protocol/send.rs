@@ -101,7 +101,7 @@ impl Outbound {
         if self.rc_is_empty() { self.credit } else { self.rc_credit }
     }
 
-    /// Whether a short frame may go by UD beside a connection: it would overtake what is on that.
+    /// Whether nothing is in flight on RC, so that a short frame can go by UD and overtake nothing.
     #[inline(always)]
     pub fn rc_is_empty(&self) -> bool {
         self.rc_from == self.sent
@@ -304,8 +304,8 @@ impl Protocol {
         Ok(())
     }
 
-    /// The peer's adapter has all that went on its connection before `end`. The frames are kept until they
-    /// are acknowledged, in case the peer has no memory for them.
+    /// The peer's adapter has all that went on its connection before `end`. The frames are kept
+    /// until they are acknowledged, in case the peer has no memory for them.
     pub fn rc_arrived(&mut self, peer: Peer, end: u32) {
         let Remote { promotion, outbound: out, .. } = &self.peers[peer.index()];
         let Some(slot) = promotion.up().map(|slot| &mut self.conns[slot]) else { return };

@@ -109,7 +109,7 @@ pub struct Chunk {
 
 /// A packet that a wire accepts may still be lost, repeated or overtaken, on either carrier.
 ///
-/// The methods with a body suit a wire that has no registered memory.
+/// The default methods suit a wire that has no registered memory.
 pub trait Wire {
     /// Neither blocks nor sends.
     fn place(&mut self, location: &Location) -> Result<Place, Fault>;

@@ -166,7 +166,7 @@ impl Ports {
         self.rails.adapters.iter().any(Adapter::needs_checking)
     }
 
-    /// When TCP has.
+    /// When TCP next has something for [`check`](Self::check) to do.
     pub fn deadline(&self) -> Option<Instant> {
         self.rails.sockets.as_ref()?.tcp.deadline()
     }
@@ -215,7 +215,7 @@ impl Ports {
             }
             Change::Died => {
                 rails.in_use.drop_rail(rail);
-                if !rails.adapters[usize::from(rail)].bury() {
+                if !rails.adapters[usize::from(rail)].mark_dead() {
                     return;
                 }
                 let is_last =

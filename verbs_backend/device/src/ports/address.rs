@@ -41,8 +41,8 @@ impl Mtu {
     }
 }
 
-/// It travels in packets and in an endpoint's address, whose versions cover it. Any bytes can be read as one,
-/// so [`route`](super::route) checks it before use. All zero means no port.
+/// It travels in packets and in an endpoint's address, whose versions cover it. Any bytes can be
+/// read as one, so [`route`](super::route) checks it before use. All zero means no port.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned,
 )]

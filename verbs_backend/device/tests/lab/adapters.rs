@@ -1,3 +1,5 @@
+//! The choice among real adapters, their events, and a peer to which there is no route.
+
 use verbs_device::*;
 
 use crate::loopback::best_port;

@@ -1,3 +1,5 @@
+//! Queue pairs and completion queues: sending, waking, failing, their limits and their release.
+
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use verbs_device::*;
 
