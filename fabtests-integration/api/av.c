@@ -1,7 +1,7 @@
 /* Address vectors. */
 #include "support/support.h"
 
-enum { MAGIC_AT = 0, VERSION_AT = 1, ID_AT = 8 };
+enum { MAGIC_AT = 0, VERSION_AT = 1 };
 
 /* Packed addresses of endpoints that do not exist. */
 static char *invent(const struct node *like, size_t count)

@@ -73,7 +73,7 @@ static void read_bursts(struct spec spec)
     size_t received = 0;
     for (size_t round = 0; round < scaled(300, 6); round++) {
         struct { struct op *op; char *data; size_t len, room; bool shown, has_data; } all[BURST];
-        /* One cache line, several, or a cell. */
+        /* One cache line, several, or a bounce buffer. */
         size_t room = round % 5 < 3 ? 48 : round % 5 == 3 ? 600 : 2000;
         for (int i = 0; i < BURST; i++) {
             bool odd = round % 3 == 2 && random_below(8) == 0;

@@ -106,13 +106,6 @@ HOST_CASE(ranks_that_are_all_process_one_get_each_others_bytes)
     run_ranks(3, as_process_one);
 }
 
-static void write_file(const char *path, const char *text)
-{
-    int file = open(path, O_WRONLY);
-    EQ(write(file, text, strlen(text)), strlen(text));
-    close(file);
-}
-
 static void in_a_container(void)
 {
     /* Each rank sees itself under another uid, and has another host name. */
@@ -270,10 +263,7 @@ static void with_settings_of_its_own(void)
     if (rank == 0) SET("CMA", "no");
     if (rank == 1) SET("UNEXPECTED_LIMIT", "0");
     if (rank == 2) SET("TRANSPORTS", "shm");
-    cpu_set_t one;
-    CPU_ZERO(&one);
-    CPU_SET(sched_getcpu(), &one);
-    if (rank == 3) OK(sched_setaffinity(0, sizeof one, &one));
+    if (rank == 3) stay_on_this_core();
     struct node *me = join_with_statistics();
     EACH_SIZE(size) all_to_all(me, size);
     exercise(me);

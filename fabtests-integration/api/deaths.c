@@ -23,9 +23,7 @@ static pid_t start_peer(void (*body)(void))
 static void greet_then_sleep(void)
 {
     b = JOIN();
-    struct region r = register_region(b, blank(LARGE), LARGE, READ_WRITE);
-    board->values[0] = r.address;
-    board->values[1] = r.key;
+    share_region(b, blank(LARGE), LARGE, READ_WRITE);
     all_to_all(b, 8);
     send_to(b, A, patterned(LARGE, 5), LARGE, 5);
     DONE(send_with(b, A, patterned(100, 6), 100, 6, FI_TRANSMIT_COMPLETE));
@@ -38,7 +36,7 @@ HOST_CASE(every_operation_with_a_dead_peer_ends_in_an_error)
     pid_t child = start_peer(greet_then_sleep);
     all_to_all(a, 8);
     AWAIT(board->step);
-    uint64_t address = board->values[0], key = board->values[1], one = 1, old;
+    uint64_t address = board->values[ADDRESS], key = board->values[KEY], one = 1, old;
     char *data = blank(LARGE);
     struct op *wildcard = receive(a, ANY, blank(8), 8, 9);
     struct op *ops[] = {
@@ -188,7 +186,7 @@ static char *trapped(size_t size, uint64_t seed)
 static const size_t trap_sizes[] = {16, 1000, 10000, 60000, 1000000};
 enum { TRAPS = 2 * COUNT(trap_sizes), BUSY = 3000 };
 
-/* Half of the writers have sent enough to be given a private ring, and half have sent nothing. */
+/* Half of the writers have sent enough to keep their mailbox and lend a ring, and half have sent nothing. */
 static void fall_into_trap(void)
 {
     SET("CMA", "no");
@@ -229,7 +227,7 @@ static void interrupt_writers(int signal)
         REAP(children[i]);
     }
     for (int i = 1; signal == SIGKILL && i <= TRAPS; i++) GONE(arrivals[i]);
-    /* Enough to pass over every slot that the dead had claimed. */
+    /* Far more than a mailbox, a ring or the bounce buffers hold at once. */
     fi_addr_t to = meet(b, a->name);
     for (int i = 0; i < 3000; i++) transfer(b, to, a, ANY, i % 100 ? 2000 : MiB, 0);
 }

@@ -3,8 +3,6 @@
 
 #include <sys/wait.h>
 
-/* The places in `board->values`. */
-enum { ADDRESS, KEY };
 enum { SIZE = 200 * KiB };
 
 static struct op *get(struct node *node, fi_addr_t from, void *into, size_t size, size_t offset)
@@ -15,14 +13,6 @@ static struct op *get(struct node *node, fi_addr_t from, void *into, size_t size
 static struct op *put(struct node *node, fi_addr_t to, void *data, size_t size, size_t offset)
 {
     return START(fi_write(node->ep, data, size, NULL, to, board->values[ADDRESS] + offset, board->values[KEY], op));
-}
-
-static struct region share(struct node *node, void *window, uint64_t access)
-{
-    struct region region = register_region(node, window, SIZE, access);
-    board->values[ADDRESS] = region.address;
-    board->values[KEY] = region.key;
-    return region;
 }
 
 /* One get, and time enough for the connection and the grant that it brings about. */
@@ -36,7 +26,7 @@ static void use_once(struct node *node, fi_addr_t target)
 static void serve(void)
 {
     struct node *node = OPEN();
-    struct region region = share(node, patterned(SIZE, 1), READ_WRITE);
+    struct region region = share_region(node, patterned(SIZE, 1), SIZE, READ_WRITE);
     publish(node, 1);
     DOZE_UNTIL(board->step == 1);
     OK(fi_close(&region.mr->fid));
@@ -74,14 +64,14 @@ LAB_CASE(a_granted_region_still_refuses_what_it_should_and_is_left_alone_once_cl
     SET("STATS", "1");
     PAIR();
     char *window = blank(SIZE), *data = patterned(SIZE, 2), *back = blank(SIZE);
-    struct region region = share(b, window, FI_REMOTE_READ);
+    struct region region = share_region(b, window, SIZE, FI_REMOTE_READ);
     use_once(a, B);
     DONE(get(a, B, back, 8, SIZE - 8));
     FAILS(put(a, B, data, 8, 0), FI_EACCES);
     CHECK(OUTCOME(get(a, B, back, 9, SIZE - 8)).err != 0);
     OK(fi_close(&region.mr->fid));
 
-    region = share(b, window, READ_WRITE);
+    region = share_region(b, window, SIZE, READ_WRITE);
     use_once(a, B);
     DONE(get(a, B, back, 8, 0));
     CHECK(OUTCOME(put(a, B, data, 9, SIZE - 8)).err != 0);
@@ -99,7 +89,7 @@ LAB_CASE(a_counter_bound_after_a_grant_counts_every_put)
     SET("STATS", "1");
     PAIR();
     char *window = blank(SIZE);
-    struct region region = share(b, window, READ_WRITE);
+    struct region region = share_region(b, window, SIZE, READ_WRITE);
     use_once(a, B);
     DONE(put(a, B, patterned(8, 1), 8, 0));
     struct fid_cntr *counter;

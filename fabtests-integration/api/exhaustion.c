@@ -27,8 +27,7 @@ HOST_CASE(shared_memory_needs_no_free_descriptor)
 HOST_CASE(running_out_of_segments_names_the_limit)
 {
     SET("TRANSPORTS", "shm");
-    FILE *limit = fopen("/proc/sys/kernel/shmmni", "w");
-    CHECK(limit && fputs("6", limit) >= 0 && !fclose(limit));
+    write_file("/proc/sys/kernel/shmmni", "6");
     PAIR();
     struct node *last = NULL, *next;
     int error;
@@ -99,7 +98,7 @@ HOST_CASE(an_address_vector_that_cannot_grow_refuses_and_keeps_what_it_has)
     limit_heap(16 * MiB);
     int inserted = BATCH;
     for (uint64_t id = 1; inserted == BATCH; COMPARE(id, <, 10 * 1000 * 1000)) {
-        for (int i = 0; i < BATCH; i++, id++) memcpy(names[i], b->name, NAME_SIZE), memcpy(names[i] + 8, &id, 8);
+        for (int i = 0; i < BATCH; i++, id++) memcpy(names[i], b->name, NAME_SIZE), memcpy(names[i] + ID_AT, &id, 8);
         inserted = fi_av_insert(a->av, names, BATCH, NULL, 0, NULL);
     }
     CHECK(inserted >= 0 || inserted == -FI_ENOMEM);

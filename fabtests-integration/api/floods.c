@@ -93,7 +93,7 @@ CASE(peers_that_come_and_go_leave_nothing_behind)
 {
     a = OPEN(), c = OPEN();
     meet(c, a->name);
-    size_t visits = knob("RSMLX_TEST_VISITS", scaled(2000, 40));
+    size_t visits = scaled(2000, 40);
     visit(visits / 4);
     progress_for(1);
     long memory = status_field("RssAnon"), pinned = status_field("VmPin"), descriptors = DESCRIPTORS();

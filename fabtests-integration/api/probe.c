@@ -1,7 +1,7 @@
 /* Peek, claim and discard, and buffers that take many messages. */
 #include "support/support.h"
 
-/* Eager in one frame, eager in several, and waiting for a match. */
+/* Empty, short, a little more than a frame, and long enough to wait for a match. */
 #define EACH_PROTOCOL(size) \
     for (size_t sizes_[] = {0, 8, 40000, LARGE}, at_ = 0, size; at_ < 4 && (size = sizes_[at_], 1); at_++)
 

@@ -4,23 +4,12 @@
 #include <glob.h>
 #include <rdma/fi_trigger.h>
 
-/* The places in `board->values`. */
-enum { ADDRESS, KEY };
-
 static struct spec spec;
 static bool spins;
 
 static void stay_away_until(int step)
 {
     UNTIL(board->step >= step, spins ? (void)0 : (void)usleep(1000));
-}
-
-static struct region share(struct node *node, void *window, size_t size)
-{
-    struct region region = register_region(node, window, size, READ_WRITE);
-    board->values[ADDRESS] = region.address;
-    board->values[KEY] = region.key;
-    return region;
 }
 
 static struct op *add_one(struct node *node, fi_addr_t to, size_t offset, uint64_t *old)
@@ -35,7 +24,7 @@ static void access_an_absent_target(void)
     struct node *node = join(spec);
     size_t counter = LARGE / 8 * 8 + 8;
     if (rank == 1) {
-        struct region region = share(node, calloc(1, counter + 8), counter + 8);
+        struct region region = share_region(node, calloc(1, counter + 8), counter + 8, READ_WRITE);
         barrier();
         board->step = 1;
         stay_away_until(2);
@@ -86,7 +75,7 @@ CASE(with_the_setting_off_an_access_waits_for_its_target)
     SET("ASYNC_PROGRESS", "off");
     PAIR();
     uint64_t counter = 0, old = 9;
-    struct region region = share(b, &counter, sizeof counter);
+    struct region region = share_region(b, &counter, sizeof counter, READ_WRITE);
     b->manual = true;
     struct op *add = add_one(a, B, 0, &old);
     progress_for(0.5);
@@ -206,7 +195,7 @@ CASE(one_thread_serves_every_endpoint_of_a_domain_even_once_the_first_has_closed
     DOZE_UNTIL(helpers() == 1);
     a = OPEN();
     uint64_t counter = 0, old;
-    struct region region = share(b, &counter, sizeof counter);
+    struct region region = share_region(b, &counter, sizeof counter, READ_WRITE);
     fi_addr_t first = meet(a, b->name), second = meet(a, c->name);
     DONE(add_one(a, first, 0, &old));
     DONE(add_one(a, second, 0, &old));
@@ -255,7 +244,7 @@ static void come_and_go(void)
     size_t count = scaled(4000, 200);
     static uint64_t counter;
     if (rank == 1) {
-        struct region region = share(node, &counter, sizeof counter);
+        struct region region = share_region(node, &counter, sizeof counter, READ_WRITE);
         barrier();
         DOZE_UNTIL(*(volatile uint64_t *)&counter);
         for (size_t tag = 0; tag < count; tag++) {

@@ -60,7 +60,7 @@ static void *share_an_endpoint(void *argument)
         /* Meanwhile the address vector grows and shrinks. */
         char name[NAME_SIZE];
         memcpy(name, node->name, NAME_SIZE);
-        fill(name + 8, 8, number);
+        fill(name + ID_AT, 8, number);
         OK(fi_av_remove(node->av, &(fi_addr_t){meet(node, name)}, 1, 0));
         /* Both are polled, since the threads of the other side may have finished. */
         for (int f = 0; f < 3; f++) UNTIL(flags[f].raised, (poll_shared(a), poll_shared(b)));
@@ -89,10 +89,7 @@ CASE(threads_share_a_thread_safe_endpoint)
 
 HOST_CASE(threads_bound_to_one_core_all_finish)
 {
-    cpu_set_t one;
-    CPU_ZERO(&one);
-    CPU_SET(sched_getcpu(), &one);
-    OK(sched_setaffinity(0, sizeof one, &one));
+    stay_on_this_core();
     share_two_endpoints();
 }
 
@@ -176,8 +173,7 @@ static void hold_many_endpoints(void)
 HOST_CASE(four_thousand_endpoints_in_eight_processes_reach_each_other)
 {
     /* The kernel's default of 4,096 segments leaves no room for the processes' own. */
-    FILE *limit = fopen("/proc/sys/kernel/shmmni", "w");
-    CHECK(limit && fputs("8192", limit) >= 0 && !fclose(limit));
+    write_file("/proc/sys/kernel/shmmni", "8192");
     all_names = mmap(NULL, 4096 * NAME_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     run_ranks(8, hold_many_endpoints);
 }

@@ -2,7 +2,7 @@
  * beyond the hang limit. `make bench-scale` has their costs. */
 #include "support/support.h"
 
-enum { MILLION = 1000 * 1000, TIMES = 200 * 1000, ID_AT = 8 };
+enum { MILLION = 1000 * 1000, TIMES = 200 * 1000 };
 
 #define REPEAT(step) for (int i = 0, once = 1; once; once = 0) UNTIL(i == TIMES, ((step), i++))
 

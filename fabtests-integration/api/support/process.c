@@ -1,7 +1,7 @@
-/* Child processes, the board on which they meet, and what a process can see of itself. */
+/* Child processes, the board on which they meet, and how they are confined. */
 #include "support.h"
 
-#include <dirent.h>
+#include <fcntl.h>
 #include <grp.h>
 #include <sched.h>
 #include <sys/prctl.h>
@@ -59,6 +59,14 @@ fi_addr_t meet_slot(struct node *node, int slot)
     return meet(node, board->slots[slot].name);
 }
 
+struct region share_region(struct node *node, void *data, size_t size, uint64_t access)
+{
+    struct region region = register_region(node, data, size, access);
+    board->values[ADDRESS] = region.address;
+    board->values[KEY] = region.key;
+    return region;
+}
+
 struct node *join(struct spec spec)
 {
     struct node *node = open_node(spec);
@@ -108,71 +116,17 @@ void become_user(uid_t user)
     OK(prctl(PR_SET_PDEATHSIG, SIGKILL));
 }
 
-long status_field(const char *name)
+void stay_on_this_core(void)
 {
-    FILE *file = fopen("/proc/self/status", "r");
-    CHECK(file);
-    size_t length = strlen(name);
-    for (char line[256]; fgets(line, sizeof line, file);)
-        if (!strncmp(line, name, length) && line[length] == ':')
-            return fclose(file), atol(line + length + 1);
-    FAIL("/proc/self/status has no %s", name);
+    cpu_set_t one;
+    CPU_ZERO(&one);
+    CPU_SET(sched_getcpu(), &one);
+    OK(sched_setaffinity(0, sizeof one, &one));
 }
 
-long count_lines(const char *path)
+void write_file(const char *path, const char *text)
 {
-    FILE *file = fopen(path, "r");
-    CHECK(file);
-    long lines = 0;
-    for (int letter; (letter = getc(file)) != EOF;) lines += letter == '\n';
-    fclose(file);
-    return lines;
-}
-
-long count_entries(const char *folder)
-{
-    DIR *listing = opendir(folder);
-    CHECK(listing);
-    long entries = -2;
-    while (readdir(listing)) entries++;
-    closedir(listing);
-    return entries;
-}
-
-static int real_stderr = -1;
-
-void start_capture(void)
-{
-    int file = memfd_create("stderr", 0), saved = dup(STDERR_FILENO);
-    CHECK(file >= 0 && saved >= 0 && dup2(file, STDERR_FILENO) >= 0);
-    real_stderr = saved;
+    int file = open(path, O_WRONLY);
+    EQ(write(file, text, strlen(text)), strlen(text));
     close(file);
-}
-
-const char *end_capture(void)
-{
-    static char text[16 * KiB];
-    if (real_stderr < 0) return "";
-    ssize_t length = pread(STDERR_FILENO, text, sizeof text - 1, 0);
-    text[length < 0 ? 0 : length] = 0;
-    dup2(real_stderr, STDERR_FILENO);
-    close(real_stderr);
-    real_stderr = -1;
-    fputs(text, stderr);
-    return text;
-}
-
-const char *close_for_statistics(struct node *node)
-{
-    start_capture();
-    close_node(node);
-    return end_capture();
-}
-
-long statistic(const char *line, const char *name)
-{
-    char key[64];
-    int length = snprintf(key, sizeof key, " %s=", name);
-    MENTIONS(line, key);
-    return atol(strstr(line, key) + length);
 }

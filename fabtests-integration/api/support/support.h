@@ -72,7 +72,7 @@ void check_patience(double *since, const char *file, int line, const char *what)
 
 /* ---- Data (data.c) ---- */
 
-/* Lengths on both sides of every point at which a transport changes protocol. */
+/* Lengths from nothing to many frames, most of them around a power of two. */
 extern const size_t edge_sizes[];
 #define EACH_SIZE(size) \
     for (size_t at_ = 0, size; (size = edge_sizes[at_]) != SIZE_MAX; at_++)
@@ -114,7 +114,8 @@ struct spec {
     struct node *beside; /* shares this node's domain and address vector */
 };
 
-enum { NAME_SIZE = 48 };
+/* The length of an address, and where in it the 8 bytes of the endpoint's id are. */
+enum { NAME_SIZE = 48, ID_AT = 8 };
 enum counter { SENDS, RECEIVES, READS, WRITES, COUNTERS };
 
 /* An endpoint with all that it needs. */
@@ -158,6 +159,12 @@ struct region {
 struct region register_region(struct node *node, void *data, size_t size, uint64_t access);
 #define READ_WRITE (FI_REMOTE_READ | FI_REMOTE_WRITE)
 
+/* Polls every node that this thread opened, except the manual ones. */
+void progress(void);
+void progress_for(double seconds);
+/* Long enough for anything that wrongly could happen to happen. */
+#define SETTLE() progress_for(scaled(30, 300) / 1000.0)
+
 /* ---- Operations (ops.c) ---- */
 
 /* The context of one operation. A second completion for it fails the case. */
@@ -167,14 +174,10 @@ struct op {
     event event;
 };
 
-/* Reads one node's completions, or those of every node that this thread opened. */
+/* Reads one node's completions, and says whether there were any. */
 bool poll_node(struct node *node);
 /* For an entry that the caller has read by itself. */
 void record_success(struct node *node, const struct fi_cq_tagged_entry *entry);
-void progress(void);
-void progress_for(double seconds);
-/* Long enough for anything that wrongly could happen to happen. */
-#define SETTLE() progress_for(scaled(30, 300) / 1000.0)
 
 /* The result of `call` once it is not -FI_EAGAIN. */
 #define RETRY(call)                               \
@@ -188,11 +191,11 @@ void progress_for(double seconds);
         ssize_t posted_ = RETRY(call);                                      \
         if (posted_) FAIL("%s: %s", #call, fi_strerror((int)-posted_));     \
     })
-/* Posts `call`, which names its context `op`, and returns that. */
 struct op *new_op(void);
+/* Posts `call`, which names its context `op`, and returns that. */
 #define START(call) ({ struct op *op = new_op(); POST(call); op; })
-/* Likewise, but a refusal counts as an error completion. */
 struct op *ended_if(struct op *op, ssize_t refusal);
+/* As START, but a refusal counts as an error completion. */
 #define ATTEMPT(call) ({ struct op *op = new_op(); ended_if(op, RETRY(call)); })
 
 /* Waits for an operation and frees it. */
@@ -246,6 +249,9 @@ void kill_and_reap(pid_t child);
 void run_ranks(int count, void (*body)(void));
 void publish(struct node *node, int slot);
 fi_addr_t meet_slot(struct node *node, int slot);
+/* Registers a region, and leaves its address and key at these places in `board->values`. */
+enum { ADDRESS, KEY };
+struct region share_region(struct node *node, void *data, size_t size, uint64_t access);
 /* Opens a node that knows every rank by its number. */
 struct node *join(struct spec spec);
 #define JOIN(...) join((struct spec){__VA_ARGS__})
@@ -255,6 +261,12 @@ void all_to_all(struct node *node, size_t size);
 /* Carries on as process 1 of new namespaces, if `flags` ask for a process namespace. */
 void enter_namespaces(int flags);
 void become_user(uid_t user);
+void stay_on_this_core(void);
+/* For a file that exists, such as a limit under /proc. */
+void write_file(const char *path, const char *text);
+#define SET(variable, value) OK(setenv("FI_RSMLX_" variable, value, 1))
+
+/* ---- What a process can see of itself (observe.c) ---- */
 
 /* A field of /proc/self/status, such as "RssAnon" (in KiB) or "Threads". */
 long status_field(const char *name);
@@ -270,4 +282,3 @@ const char *end_capture(void);
 /* Closes a node and returns its line of statistics. The case sets FI_RSMLX_STATS first. */
 const char *close_for_statistics(struct node *node);
 long statistic(const char *line, const char *name);
-#define SET(variable, value) OK(setenv("FI_RSMLX_" variable, value, 1))
