@@ -8,7 +8,7 @@
 //! use fabtests_integration::{Job, Mpi};
 //!
 //! Job::mpi(Mpi::Intel, 4, "p2p").run().assert_passed().assert_counted("shm_sent");
-//! Job::api("peek").arg("claim").env("FI_RSMLX_TRANSPORTS", "shm").run().assert_passed();
+//! Job::api("probe").arg("a_claimed_message_can_be_truncated").run().assert_passed();
 //! ```
 //!
 //! `RSMLX_PROFILE=quick` tests that Cargo profile's plugin, and `RSMLX_TEST_PROVIDER=tcp` tries a

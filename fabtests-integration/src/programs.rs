@@ -7,7 +7,7 @@ use std::process::{self, Command};
 use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
 
-use crate::workspace::{installed, prepare, script, target};
+use crate::workspace::{installed, prepare, root, script, target};
 
 const PACKAGE: &str = env!("CARGO_MANIFEST_DIR");
 
@@ -53,13 +53,11 @@ pub fn api_program(name: &str) -> PathBuf {
     let _one_at_a_time = COMPILING.lock().unwrap_or_else(PoisonError::into_inner);
 
     let api = Path::new(PACKAGE).join("api");
-    let source = api.join(format!("{name}.c"));
     let has_extension = |path: &PathBuf, wanted| path.extension().is_some_and(|it| it == wanted);
     let mut inputs = files_in(&api.join("support"));
-    inputs.extend(
-        files_in(source.parent().unwrap_or(&api)).into_iter().filter(|it| has_extension(it, "h")),
-    );
-    inputs.insert(source);
+    // `budget.c` includes the benchmarks' headers.
+    inputs.extend(files_in(&root().join("bench")).into_iter().filter(|it| has_extension(it, "h")));
+    inputs.insert(api.join(format!("{name}.c")));
 
     let libfabric = installed("fabtests");
     let program = target().join("api").join(name);
@@ -73,8 +71,8 @@ pub fn api_program(name: &str) -> PathBuf {
     prepare(
         Command::new("cc")
             .args(["-std=gnu11", "-D_GNU_SOURCE=", "-O2", "-g", "-Wall", "-Wextra", "-Werror"])
-            .args([Path::new("-isystem"), &libfabric.join("include"), Path::new("-I"), &api])
-            .args([Path::new("-I"), &api.join("support"), Path::new("-o"), &unfinished])
+            .args([Path::new("-isystem"), &libfabric.join("include")])
+            .args([Path::new("-o"), &unfinished])
             .args(inputs.iter().filter(|input| has_extension(input, "c")))
             .arg(format!("-L{}/lib", libfabric.display()))
             .arg(format!("-Wl,--enable-new-dtags,-rpath,{}/lib", libfabric.display()))
