@@ -1,6 +1,8 @@
 /* Clients that know a server by its node and service. */
 #include "support/support.h"
 
+#include <arpa/inet.h>
+
 #define SERVICE "7611"
 
 static struct node *open_at_service(uint64_t flags)
@@ -79,4 +81,16 @@ HOST_CASE(any_error_that_is_retried_in_a_loop_is_logged_once)
     for (int i = 0; i < 50; i++) EQ(fi_av_insert(a->av, (char[NAME_SIZE]){0}, 1, NULL, 0, NULL), 0);
     const char *said = end_capture();
     EQ(strchr(said, '\n') - said + 1, strlen(said));
+}
+
+HOST_CASE(a_name_that_cannot_be_had_leaves_the_present_one)
+{
+    a = OPEN(.node = "127.0.0.1", .service = SERVICE, .flags = FI_SOURCE, .disabled = true);
+    b = OPEN(.node = "127.0.0.1", .service = "7613", .flags = FI_SOURCE);
+    OK(fi_setname(&a->ep->fid, a->info->src_addr, a->info->src_addrlen));
+    EQ(fi_setname(&a->ep->fid, b->info->src_addr, b->info->src_addrlen), -FI_EADDRINUSE);
+    struct sockaddr_in ours = {AF_INET, htons(atoi(SERVICE)), {htonl(INADDR_LOOPBACK)}, {0}};
+    int client = socket(AF_INET, SOCK_STREAM, 0);
+    OK(connect(client, (struct sockaddr *)&ours, sizeof ours));
+    OK(close(client));
 }

@@ -2,6 +2,7 @@
 //! or uses socket addresses, which MPIs do not.
 
 use std::ffi::{c_int, c_void};
+use std::io::ErrorKind;
 use std::net::SocketAddr;
 
 use engine::Name;
@@ -44,10 +45,17 @@ impl Naming {
         Ok(naming)
     }
 
+    /// A failure leaves the present name, unless its port was wanted and had to be given up first.
     fn listen(&self, socket: SocketAddr) -> Result {
         let mut current = self.listener.lock();
-        *current = None;
         let listener = Listener::bind(socket)
+            .or_else(|error| {
+                let is_in_the_way = |ours: &mut Listener| {
+                    error.kind() == ErrorKind::AddrInUse && ours.name().port() == socket.port()
+                };
+                drop(current.take_if(is_in_the_way).ok_or(error)?);
+                Listener::bind(socket)
+            })
             .and_then(|mut listener| listener.serve(self.address).map(|()| listener));
         let listener = listener
             .inspect_err(|error| log::error!("cannot answer look-ups at {socket}: {error}"));
