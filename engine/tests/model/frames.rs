@@ -20,7 +20,7 @@ fn plausible(random: &mut Random) -> Vec<u8> {
         let serial = random.up_to(3);
         (serial << 28 | random.pick(&[serial, serial, 0])) as u64
     };
-    let (kind, options) = (1 + random.up_to(19) as u64, random.word() & OPTIONS);
+    let (kind, options) = (1 + random.up_to(23) as u64, random.word() & OPTIONS);
     let (count, len) = (random.pick(&[0, 1, 1, 1, 2]), random.pick(&[0, 0, 1, 8, 8, 64, 189, 700]));
     let mut words = vec![kind | (options | count) << 8 | id(random) << 16];
     let data = usize::from(options & DATA != 0);
@@ -36,7 +36,7 @@ fn plausible(random: &mut Random) -> Vec<u8> {
         7 | 8 => data + key + usize::from(options & OFFSET != 0),
         11 => data,
         14 => 2,
-        17 | 20 => 1,
+        17 | 20 | 21 => 1,
         18 => 5,
         19 => key,
         _ => 0,
