@@ -70,7 +70,7 @@ fn across_two_hosts(name: &str, with_peers_on: Option<&str>, alone_on: &str) -> 
 fn every_case_passes_across_two_hosts() {
     let outcomes = across_two_hosts("fabtests-default", None, "ud,rc");
     for outcome in with_peers(&cases(), &outcomes) {
-        outcome.assert_counted("ud_sent");
+        outcome.assert_counted("ud_sent").assert_zero("tcp_sent");
     }
     assert!(outcomes.iter().any(|it| it.stats().sum("rc_sent") > Some(0)), "no case used RC");
 }

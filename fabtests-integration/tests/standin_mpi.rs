@@ -1,15 +1,20 @@
 //! The data-checked MPI programs across the hosts of the stand-in for libibverbs, on each profile
 //! and through changes to the fabric in mid-job.
 
+use fabtests_integration::lab::MPIS;
 use fabtests_integration::stand_in::{Cluster, Profile, assert_no_violation, counters};
 use fabtests_integration::{Job, Mpi, Outcome};
 
-const MPIS: [Mpi; 3] = [Mpi::Intel, Mpi::Mpich, Mpi::OpenMpi];
 const PROGRAMS: [&str; 5] = ["p2p", "matching", "collectives", "windows", "threads"];
 
 /// Four ranks on three hosts, of which the first has two.
 fn job(cluster: Cluster<'_>, mpi: Mpi, program: &str) -> Job {
     cluster.mpi(mpi, 4, program).args(["--scale", "10"]).time_limit(90)
+}
+
+/// Or else TCP could hide a fault in the verbs code.
+fn without_tcp(job: Job) -> Job {
+    job.env("FI_RSMLX_TRANSPORTS", "shm,ud,rc")
 }
 
 #[track_caller]
@@ -40,14 +45,15 @@ macro_rules! profiles {
             #[test]
             fn point_to_point_messages_take_every_path() {
                 let outcome = uses_every_path(job(Cluster::new(Profile::$profile, 3), Mpi::$mpi, "p2p"));
-                outcome.assert_zero("peers_lost");
+                outcome.assert_zero("peers_lost").assert_zero("tcp_sent");
             }
 
             #[test]
             #[ignore = "15 jobs take minutes"]
             fn every_program_passes_under_every_mpi() {
                 for (mpi, program) in MPIS.into_iter().flat_map(|mpi| PROGRAMS.map(|it| (mpi, it))) {
-                    passes(job(Cluster::new(Profile::$profile, 3), mpi, program)).assert_counted("shm_sent");
+                    let job = without_tcp(job(Cluster::new(Profile::$profile, 3), mpi, program));
+                    passes(job).assert_counted("shm_sent");
                 }
             }
         }
@@ -68,7 +74,7 @@ profiles! {
 fn all_pairs_at_260_ranks_on_connectx3() {
     let (ranks, hosts) = (260, 13);
     let job = Cluster::new(Profile::ConnectX3, hosts).mpi(Mpi::Intel, ranks, "all_pairs");
-    let outcome = passes(job.time_limit(900));
+    let outcome = passes(without_tcp(job).time_limit(900));
     let (stats, elsewhere) = (outcome.stats(), u64::from(ranks - ranks / hosts));
     let by_network = stats.each("ud_sent").zip(stats.each("rc_sent")).map(|(ud, rc)| ud + rc);
     let reached_all = by_network.filter(|&sent| sent >= elsewhere).count();
@@ -98,7 +104,7 @@ fn disturbed(profile: Profile, commands: &str) -> Job {
 
 #[track_caller]
 fn recovers(profile: Profile, commands: &str) {
-    let outcome = uses_every_path(disturbed(profile, commands));
+    let outcome = uses_every_path(without_tcp(disturbed(profile, commands)));
     outcome.assert_zero("peers_lost");
     // After a change that takes no time, the peers may know the new address before they next send.
     if commands.contains("sleep") {
@@ -160,8 +166,7 @@ fn a_job_outlasts_a_fatal_device_event_over_tcp() {
 
 #[test]
 fn without_tcp_a_fatal_device_event_ends_the_job_with_an_error_that_names_it() {
-    let job = disturbed(Profile::ConnectX6, "standin 1 fatal");
-    let outcome = job.env("FI_RSMLX_TRANSPORTS", "shm,ud,rc").run();
+    let outcome = without_tcp(disturbed(Profile::ConnectX6, "standin 1 fatal")).run();
     assert!(!matches!(outcome.status, Some(0 | 124)), "the job did not end in an error\n{outcome}");
     let names_it = |line: &str| line.contains("rsmlx") && line.contains("fatal error");
     assert!(outcome.output().lines().any(names_it), "rsmlx did not name the event\n{outcome}");
