@@ -41,6 +41,13 @@ impl Job {
         Self::new(api_program(name))
     }
 
+    /// One case of that program, or with `--lab` all that suit a network, at sizes that suit
+    /// emulation and on these `transports` alone.
+    pub fn scaled_down(name: &str, case: &str, transports: &str) -> Self {
+        let job = Self::api(name).arg(case).env("FI_RSMLX_TRANSPORTS", transports);
+        job.env("RSMLX_TEST_SMALL", "1").time_limit(900)
+    }
+
     /// The program `mpi/NAME.c`, with all of its traffic on the provider.
     pub fn mpi(mpi: Mpi, ranks: u32, name: &str) -> Self {
         Self::mpi_command(mpi, ranks, mpi.program(name))

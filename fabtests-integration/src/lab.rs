@@ -10,7 +10,7 @@ use crate::job::launcher;
 use crate::workspace::{installed, scratch, script};
 use crate::{Job, Mpi, Outcome};
 
-/// The MPIs that are tried across the guests.
+/// The MPIs that are tried across hosts.
 pub const MPIS: [Mpi; 3] = [Mpi::Intel, Mpi::Mpich, Mpi::OpenMpi];
 
 const BOOT_SECONDS: u32 = 120;

@@ -68,6 +68,13 @@ impl Outcome {
         self
     }
 
+    /// Asserts the exit status, and that each of `texts` was printed.
+    #[track_caller]
+    pub fn assert_ends(&self, status: i32, texts: &[&str]) {
+        assert_eq!(self.status, Some(status), "{self}");
+        texts.iter().for_each(|text| _ = self.assert_printed(text));
+    }
+
     /// Asserts that a counter is above zero. An MPI can bypass a provider without a word, so
     /// this is the proof that a job used rsmlx, and by which path.
     #[track_caller]

@@ -98,6 +98,8 @@ cases! {
         a_claimed_message_goes_only_to_its_claimant,
         a_claimed_message_can_be_truncated,
         a_discarded_message_is_gone_and_its_send_completes,
+    }
+    multi_recv {
         multi_recv_packs_messages_and_releases_full_buffers,
         multi_recv_takes_messages_that_were_waiting,
         multi_recv_is_released_only_after_its_large_messages_land,

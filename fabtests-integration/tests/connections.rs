@@ -32,10 +32,7 @@ cases! {
 
 /// The cases of both programs that suit a network.
 fn portable(transports: &str) -> [Job; 2] {
-    ["connections", "datagrams"].map(|program| {
-        let job = Job::api(program).arg("--lab").env("FI_RSMLX_TRANSPORTS", transports);
-        job.env("RSMLX_TEST_SMALL", "1").time_limit(600)
-    })
+    ["connections", "datagrams"].map(|program| Job::scaled_down(program, "--lab", transports))
 }
 
 #[test]

@@ -76,10 +76,13 @@ cases! {
         a_server_that_restarts_on_its_port_is_reached_by_the_second_try,
         a_server_that_starts_late_costs_one_line_of_log_and_is_then_reached,
         any_error_that_is_retried_in_a_loop_is_logged_once,
+        a_name_that_cannot_be_had_leaves_the_present_one,
     }
     waits {
-        a_forked_child_is_refused_by_every_object_and_fires_no_trigger,
         a_counter_that_moved_since_it_was_read_is_not_slept_on,
+    }
+    triggers {
+        a_forked_child_is_refused_by_every_object_and_fires_no_trigger,
         a_trigger_that_waits_for_a_look_up_holds_up_no_other_thread,
         triggers_are_bounded_and_cancelled_from_anywhere_among_a_million,
     }

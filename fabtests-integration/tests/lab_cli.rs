@@ -47,12 +47,6 @@ fn drop_packets(test: &str, matching: &str) -> Job {
     ))
 }
 
-#[track_caller]
-fn assert_ends(outcome: &Outcome, status: i32, texts: &[&str]) {
-    assert_eq!(outcome.status, Some(status), "{outcome}");
-    texts.iter().for_each(|text| _ = outcome.assert_printed(text));
-}
-
 /// Puts the adapter on an interface that is down. The remote shell needs the one that it had.
 const DEAD_ADAPTER: &str =
     "rdma link delete rxe0; ip link add dead type dummy; rdma link add rxe0 type rxe netdev dead";
@@ -83,24 +77,24 @@ fn run_spans_two_hosts_and_doctor_and_ping_name_each_fault() {
         unreachable!("each job has an outcome");
     };
 
-    assert_ends(doctor, 0, &["chosen for first contact", "32 MiB can be pinned"]);
+    doctor.assert_ends(0, &["chosen for first contact", "32 MiB can be pinned"]);
     assert!(!doctor.stdout.contains("WARNING"), "{doctor}");
-    assert_ends(ping, 0, &["UD  ok", "RC  ok", "us for 8 B", "MB/s", PORTS[0], PORTS[1]]);
-    assert_ends(ping, 0, &["TCP ok", "job ok      a job would use RDMA"]);
+    ping.assert_ends(0, &["UD  ok", "RC  ok", "us for 8 B", "MB/s", PORTS[0], PORTS[1]]);
+    ping.assert_ends(0, &["TCP ok", "job ok      a job would use RDMA"]);
     ping.assert_counted("ud_sent").assert_counted("rc_sent").assert_zero("shm_sent");
     assert_both_ranks_used_the_network(job);
 
-    assert_ends(low_doctor, 0, &["`ulimit -l` is 64 KiB: too little", "LimitMEMLOCK"]);
-    assert_ends(low_ping, 1, &["UD  FAILED", "rxe0:1", "`ulimit -l` is 64 KiB"]);
+    low_doctor.assert_ends(0, &["`ulimit -l` is 64 KiB: too little", "LimitMEMLOCK"]);
+    low_ping.assert_ends(1, &["UD  FAILED", "rxe0:1", "`ulimit -l` is 64 KiB"]);
 
     cut.assert_passed();
     let dropped = "both ports are up, but the link drops UD packets";
-    assert_ends(lost_ping, 1, &["UD  FAILED", dropped, "RC  FAILED", PORTS[0], PORTS[1]]);
-    assert_ends(lost_ping, 1, &["TCP ok", "job SLOW    a job would use TCP"]);
-    assert_ends(lost_doctor, 0, &[dropped, "UDP port 4791"]);
+    lost_ping.assert_ends(1, &["UD  FAILED", dropped, "RC  FAILED", PORTS[0], PORTS[1]]);
+    lost_ping.assert_ends(1, &["TCP ok", "job SLOW    a job would use TCP"]);
+    lost_doctor.assert_ends(0, &[dropped, "UDP port 4791"]);
 
-    assert_ends(&dead[0], 0, &["WARNING  port rxe0:1", "the link is down"]);
-    assert_ends(&dead[1], 1, &["UD  FAILED", "rxe0:1: the link is down"]);
+    dead[0].assert_ends(0, &["WARNING  port rxe0:1", "the link is down"]);
+    dead[1].assert_ends(1, &["UD  FAILED", "rxe0:1: the link is down"]);
 }
 
 #[test]
@@ -121,7 +115,7 @@ fn ping_tells_which_packets_a_link_drops_and_what_is_wrong_on_the_far_host() {
         cases.iter().flat_map(|(fault, _)| [fault.clone(), diagnosis(PING)]).collect();
     for (outcomes, (_, texts)) in lab::run("cli-links", &jobs).chunks(2).zip(&cases) {
         outcomes[0].assert_passed();
-        assert_ends(&outcomes[1], 1, texts);
+        outcomes[1].assert_ends(1, texts);
     }
 }
 
@@ -136,9 +130,9 @@ fn locked_memory_that_is_enough_only_for_ud_is_named_on_either_host() {
         diagnosis(far).arg(&limited),
     ];
     let outcomes = lab::run("cli-memlock", &jobs);
-    assert_ends(&outcomes[0], 0, &["`ulimit -l` is 3072 KiB: large messages will be copied"]);
-    assert_ends(&outcomes[1], 1, &["UD  ok", "RC  FAILED  this host:", "`ulimit -l`"]);
-    assert_ends(&outcomes[2], 1, &["UD  ok", "RC  FAILED", "host2: ", "`ulimit -l`"]);
+    outcomes[0].assert_ends(0, &["`ulimit -l` is 3072 KiB: large messages will be copied"]);
+    outcomes[1].assert_ends(1, &["UD  ok", "RC  FAILED  this host:", "`ulimit -l`"]);
+    outcomes[2].assert_ends(1, &["UD  ok", "RC  FAILED", "host2: ", "`ulimit -l`"]);
 }
 
 #[test]
@@ -162,9 +156,9 @@ fn qualification_passes_on_a_healthy_link_and_fails_on_a_dead_one() {
         .env("PROGRAMS", "all_pairs")
         .time_limit(600);
     let outcomes = lab::run("cli-qualify", &[qualify.clone(), drop_packets("true", ""), qualify]);
-    assert_ends(&outcomes[0], 0, &["passed  all_pairs-ud", "passed  all_pairs-rc"]);
-    assert_ends(&outcomes[0], 0, &["passed  all_pairs-tcp"]);
-    assert_ends(&outcomes[2], 1, &["FAILED  ping"]);
+    outcomes[0].assert_ends(0, &["passed  all_pairs-ud", "passed  all_pairs-rc"]);
+    outcomes[0].assert_ends(0, &["passed  all_pairs-tcp"]);
+    outcomes[2].assert_ends(1, &["FAILED  ping"]);
 }
 
 /// Each job sends one short message that is lost on the way, and then waits for any source. TCP is

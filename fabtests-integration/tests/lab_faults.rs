@@ -4,12 +4,14 @@ use std::env;
 
 use fabtests_integration::{Job, Outcome, lab};
 
-/// Every program that has a case which suits the lab.
-const PROGRAMS: [&str; 16] = [
+/// The programs whose portable cases send messages, but for those that other suites take to the lab.
+const PROGRAMS: [&str; 18] = [
     "av",
     "completions",
     "messages",
     "probe",
+    "multi_recv",
+    "triggers",
     "rma",
     "atomics",
     "misuse",
@@ -28,17 +30,12 @@ const MESSAGES: usize = 2;
 
 const SOAK: &str = "mixed_traffic_stays_correct_and_memory_stays_flat";
 
-fn scaled_down(program: &str, case: &str, transports: &str) -> Job {
-    let job = Job::api(program).arg(case).env("FI_RSMLX_TRANSPORTS", transports);
-    job.env("RSMLX_TEST_SMALL", "1").time_limit(900)
-}
-
 fn across_hosts(case: &str, transports: &str) -> Job {
-    scaled_down("soak", case, transports).env("RSMLX_TEST_REMOTE", "rxe-rsh host2")
+    Job::scaled_down("soak", case, transports).env("RSMLX_TEST_REMOTE", "rxe-rsh host2")
 }
 
 fn run_every_program(name: &str, transports: &str) -> Vec<Outcome> {
-    let jobs = PROGRAMS.map(|program| scaled_down(program, "--lab", transports));
+    let jobs = PROGRAMS.map(|program| Job::scaled_down(program, "--lab", transports));
     let outcomes = lab::run_passing(name, &jobs);
     for outcome in &outcomes {
         outcome.assert_printed("passed ").assert_counted("ud_sent");
@@ -63,7 +60,7 @@ fn every_portable_case_holds_on_ud_and_rc() {
 #[test]
 #[ignore = "takes minutes under emulation"]
 fn sixty_four_ranks_can_rush_one_that_sleeps() {
-    let job = scaled_down("floods", "many_ranks_can_rush_one_that_sleeps", "ud,rc");
+    let job = Job::scaled_down("floods", "many_ranks_can_rush_one_that_sleeps", "ud,rc");
     let job = job.env("RSMLX_TEST_RANKS", "64").env("RSMLX_TEST_PATIENCE", "600");
     lab::run_passing("rush", &[job])[0].assert_zero("shm_sent").assert_counted("ud_sent");
 }
@@ -80,7 +77,7 @@ fn match_completion_and_user_ids_hold_on_ud_and_on_rc() {
         ("av", "a_vector_opened_for_ids_names_no_source_until_it_is_given_one"),
     ];
     let jobs =
-        ["ud", "ud,rc"].map(|paths| cases.map(|(file, case)| scaled_down(file, case, paths)));
+        ["ud", "ud,rc"].map(|paths| cases.map(|(file, case)| Job::scaled_down(file, case, paths)));
     for outcome in lab::run_passing("levels", jobs.as_flattened()) {
         outcome.assert_zero("shm_sent").assert_counted("ud_sent");
     }

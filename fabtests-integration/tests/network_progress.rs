@@ -5,8 +5,7 @@ use fabtests_integration::{Job, api_program, lab};
 
 /// The cases of a program that suit a network.
 fn portable(program: &str, transports: &str) -> Job {
-    let job = Job::api(program).arg("--lab").env("FI_RSMLX_TRANSPORTS", transports);
-    job.env("RSMLX_TEST_SMALL", "1").time_limit(600)
+    Job::scaled_down(program, "--lab", transports)
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The answer to `rsmlx status`, as docs/status.md gives it: lines of a word and `name=value` pairs.
+//! The answer to `rsmlx status`: lines of a word and `name=value` pairs.
 
 use std::fmt::{self, Write};
 

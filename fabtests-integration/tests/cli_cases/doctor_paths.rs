@@ -2,7 +2,7 @@
 
 use fabtests_integration::stand_in::Profile::{ConnectX6, ConnectX6Roce};
 
-use super::two_hosts::{assert_ends, on_ethernet, on_the_stand_in};
+use super::two_hosts::{on_ethernet, on_the_stand_in};
 use crate::doctor;
 
 #[test]
@@ -14,7 +14,7 @@ fn each_subnet_of_each_port_is_opened() {
     for (line, ip) in opened.iter().zip(["10.77.0.1,", "10.77.1.1,", "10.77.2.1,"]) {
         assert!(line.starts_with("ok") && line.contains(ip), "{outcome}");
     }
-    assert_ends(&outcome, 0, &["used for striping or failover", "rsmlx works on this host.\n"]);
+    outcome.assert_ends(0, &["used for striping or failover", "rsmlx works on this host.\n"]);
 }
 
 #[test]
@@ -23,7 +23,7 @@ fn a_name_that_matches_nothing_is_named_beside_one_that_works() {
         FI_RSMLX_DEVICE+=,rail1:2,rail7 FI_RSMLX_NETWORK+=,link9,10.9.0.0/16 rsmlx doctor";
     let outcome = on_the_stand_in(ConnectX6, commands).run();
     let names = ["names rail1:2, ", "names rail7, ", "names link9, ", "names 10.9.0.0/16, "];
-    assert_ends(&outcome, 0, &names);
+    outcome.assert_ends(0, &names);
     assert_eq!(outcome.stdout.matches("WARNING").count(), names.len(), "{outcome}");
 }
 
@@ -31,7 +31,7 @@ fn a_name_that_matches_nothing_is_named_beside_one_that_works() {
 fn the_addresses_that_peers_are_told_are_listed() {
     let outcome = on_the_stand_in(ConnectX6, "link 1; FI_RSMLX_TCP_PORTS=4000-4009 rsmlx doctor");
     let told = "a port from 4000 to 4009, and tells its peers 10.77.0.1/24, 10.77.1.1/24\n";
-    assert_ends(&outcome.run(), 0, &[told, "first contact can use only 10.77.0.1,"]);
+    outcome.run().assert_ends(0, &[told, "first contact can use only 10.77.0.1,"]);
 }
 
 #[test]
@@ -53,5 +53,5 @@ fn what_stands_in_the_way_of_tcp_is_named() {
 #[test]
 fn a_peer_adds_the_findings_of_ping() {
     let outcome = on_ethernet(r#"rsmlx doctor --rsh "$RSH" --peer far | tr -s ' '"#).run();
-    assert_ends(&outcome, 0, &["note UD to far", "ok TCP to far", "ok job to far"]);
+    outcome.assert_ends(0, &["note UD to far", "ok TCP to far", "ok job to far"]);
 }

@@ -3,7 +3,7 @@
 use fabtests_integration::Outcome;
 use fabtests_integration::stand_in::Profile::{self, ConnectX6, ConnectX6Roce};
 
-use super::two_hosts::{assert_ends, on_ethernet, on_the_stand_in};
+use super::two_hosts::{on_ethernet, on_the_stand_in};
 
 const PING: &str = r#"rsmlx ping --rsh "$RSH" --timeout 500ms far"#;
 const TWO_RAILS: &str = "link 1; ours=$(rail 0 10.77.1.1) theirs=$(rail 1 10.77.1.2)";
@@ -22,7 +22,7 @@ fn assert_finds(outcome: &Outcome, status: i32, verdicts: &str, texts: &[&str]) 
     let findings = outcome.stdout.lines().filter(|line| !line.starts_with(' '));
     let found = findings.map(|line| Vec::from_iter(line.split_whitespace().take(2)).join(" "));
     assert_eq!(Vec::from_iter(found).join(", "), verdicts, "{outcome}");
-    assert_ends(outcome, status, texts);
+    outcome.assert_ends(status, texts);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use fabtests_integration::stand_in::Profile;
 use fabtests_integration::{Job, Outcome, installed};
 
-use super::two_hosts::{assert_ends, on_ethernet, on_the_stand_in};
+use super::two_hosts::{on_ethernet, on_the_stand_in};
 
 /// One rank of MPICH on each host. `FLAGS` has more options for its launcher.
 fn qualify(hosts: impl FnOnce(&str) -> Job, first: &str) -> Outcome {
@@ -28,8 +28,8 @@ fn qualify(hosts: impl FnOnce(&str) -> Job, first: &str) -> Outcome {
 fn hosts_with_no_adapter_run_over_tcp_and_qualify_no_hardware() {
     let steps = "passed  all_pairs-tcp\npassed  speed\n";
     let texts = [steps, "No RDMA hardware has been qualified", "0 steps failed"];
-    assert_ends(&qualify(on_ethernet, ""), 125, &texts);
-    assert_ends(&qualify(on_ethernet, "export FI_RSMLX_TRANSPORTS=shm,tcp"), 0, &texts);
+    qualify(on_ethernet, "").assert_ends(125, &texts);
+    qualify(on_ethernet, "export FI_RSMLX_TRANSPORTS=shm,tcp").assert_ends(0, &texts);
 }
 
 #[test]
@@ -38,6 +38,6 @@ fn a_job_that_falls_back_to_tcp_fails_though_ping_passed() {
     let hosts = |commands: &str| on_the_stand_in(Profile::ConnectX6, commands);
     let outcome = qualify(hosts, "FLAGS='-genv FI_RSMLX_DEVICE absent0'");
     let texts = ["passed  ping", "FAILED  all_pairs\n", "passed  all_pairs-tcp", "FAILED  speed\n"];
-    assert_ends(&outcome, 1, &texts);
+    outcome.assert_ends(1, &texts);
     assert_eq!(outcome.stdout.matches("fell back from RDMA to TCP").count(), 2, "{outcome}");
 }

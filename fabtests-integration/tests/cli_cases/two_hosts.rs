@@ -4,7 +4,7 @@
 //! does the remote shell `$RSH`. `link N` adds `linkN`, which is 10.77.N.0/24.
 
 use fabtests_integration::stand_in::{Cluster, Profile};
-use fabtests_integration::{Job, Outcome, installed};
+use fabtests_integration::{Job, installed};
 
 use crate::HIDE_ADAPTERS;
 use crate::cli_support::as_a_user_of;
@@ -57,10 +57,4 @@ pub fn on_ethernet(commands: &str) -> Job {
 pub fn on_the_stand_in(profile: Profile, commands: &str) -> Job {
     let shell = |script: &str| Cluster::new(profile, 2).shell(script);
     with_prelude(shell, &format!("{ON_THE_STAND_IN}\n{commands}"))
-}
-
-#[track_caller]
-pub fn assert_ends(outcome: &Outcome, status: i32, texts: &[&str]) {
-    assert_eq!(outcome.status, Some(status), "{outcome}");
-    texts.iter().for_each(|text| _ = outcome.assert_printed(text));
 }
