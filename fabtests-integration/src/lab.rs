@@ -1,6 +1,6 @@
 //! Jobs on real verbs, in the two Soft-RoCE guests of `ci/rxe-lab`.
 //!
-//! A boot takes about 12 seconds, so one boot runs many jobs, one after another. A job starts on
+//! A boot takes about 10 seconds, so one boot runs many jobs, one after another. A job starts on
 //! host1; [`Job::mpi`] and [`Job::fabtest`] spread over both hosts, and a [`Job::shell`] reaches
 //! the other with `rxe-rsh host2 COMMAND`. A job's changes to the network last until the boot ends.
 
@@ -80,6 +80,11 @@ pub fn lose_packets(percent: u32) -> Job {
 /// Fails unless both hosts have dropped packets since [`lose_packets`].
 pub fn packets_were_lost() -> Job {
     on_both_hosts("nft list ruleset | grep 'counter packets [1-9]'")
+}
+
+/// Fails if Soft-RoCE has had to warn about work that it was given.
+pub fn soft_roce_did_not_warn() -> Job {
+    on_both_hosts("! dmesg | grep 'WARNING.*rdma_rxe'")
 }
 
 /// Gives each host an adapter whose port is down, which libibverbs lists before the live one.

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 use transport::{Fault, Peer};
 use verbs_device::{
-    Cq, Error, Pool, Port, QueueSizes, RcQp, Registration, Retry, Span, Status, Work,
+    Cq, Error, Pool, Port, QueueSizes, RcQp, Registration, Remote, Retry, Span, Status, Work,
 };
 
 use super::buffers::Bounce;
@@ -58,8 +58,9 @@ pub struct Rc {
     warned: bool,
 }
 
-/// Where an adapter may report a failed read as a success, an empty write follows each read, and
-/// the read counts only if that succeeds too.
+/// Where an adapter may report a failed read as a success, a read of its last word follows each read,
+/// and the first counts only if that succeeds too. Empty work would not do: after it, Soft-RoCE
+/// cannot replay a read, and its kernel warns (`read_reply` in Linux's `rxe_resp.c`).
 fn work_per_chunk(port: &Port) -> u32 {
     1 + u32::from(port.limits().misreports_reads)
 }
@@ -312,12 +313,15 @@ impl Rc {
         let (held, is_fenced) =
             (Held::Chunk { _pinned: pinned }, is_read && self.work_per_chunk == 2);
         // SAFETY: the buffer is lent to us until the copy is reported or the connection is stopped.
-        // An empty write names no memory, and has no key or range to check.
         let outcome = unsafe {
             if is_fenced {
                 let read = conn.work(index, &spans, Held::Nothing, None);
-                let fence = conn.work(index, &[], held, None);
-                conn.qp.read(remote, read).and_then(|()| conn.qp.write(remote, fence))
+                let (len, skipped) =
+                    (local.len().min(8) as u32, local.len().saturating_sub(8) as u64);
+                let end = [Span { address: spans[0].address + skipped, len, ..spans[0] }];
+                let their_end = Remote { address: remote.address.wrapping_add(skipped), ..remote };
+                let fence = conn.work(index, &end, held, None);
+                conn.qp.read(remote, read).and_then(|()| conn.qp.read(their_end, fence))
             } else {
                 let work = conn.work(index, &spans, held, None);
                 if is_read { conn.qp.read(remote, work) } else { conn.qp.write(remote, work) }
