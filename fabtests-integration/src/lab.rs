@@ -82,9 +82,10 @@ pub fn packets_were_lost() -> Job {
     on_both_hosts("nft list ruleset | grep 'counter packets [1-9]'")
 }
 
-/// Fails if Soft-RoCE has had to warn about work that it was given.
-pub fn soft_roce_did_not_warn() -> Job {
-    on_both_hosts("! dmesg | grep 'WARNING.*rdma_rxe'")
+/// Fails if Soft-RoCE has had no region for a read that it replayed, as happens after empty work.
+/// Its other warning under loss, in `rxe_completer`, is for a half-done read, which any may become.
+pub fn reads_could_be_replayed() -> Job {
+    on_both_hosts("! dmesg | grep 'WARNING.*rxe_mr_copy'")
 }
 
 /// Gives each host an adapter whose port is down, which libibverbs lists before the live one.

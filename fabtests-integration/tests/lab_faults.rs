@@ -91,7 +91,7 @@ fn data_survives_loss_between_hosts_up_to_the_last_inject() {
         lab::lose_packets(30),
         across_hosts("the_last_injects_before_close_always_arrive", "ud,rc"),
         lab::packets_were_lost(),
-        lab::soft_roce_did_not_warn(),
+        lab::reads_could_be_replayed(),
     ];
     let outcomes = lab::run_passing("lossy", &jobs);
     outcomes[1].assert_counted("shm_sent").assert_counted("ud_sent").assert_zero("tcp_sent");

@@ -53,7 +53,7 @@ fn assert_fell_to_tcp(outcome: &Outcome, ranks: usize) {
 fn a_job_uses_both_links_outlasts_cuts_and_does_without_rdma() {
     let job = mixed(Mpi::Mpich, 2);
     let jobs =
-        [with_cuts(job.clone(), 2, 1), lab::lose_packets(100), job, lab::soft_roce_did_not_warn()];
+        [with_cuts(job.clone(), 2, 1), lab::lose_packets(100), job, lab::reads_could_be_replayed()];
     let outcomes = run("rails-short", &jobs);
     assert_outlasted(&outcomes[0], 2);
     assert_fell_to_tcp(&outcomes[2], 2);
