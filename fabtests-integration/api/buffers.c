@@ -124,24 +124,33 @@ static void warm_up(char *out, char *in, size_t size)
     }
 }
 
-CASE(replaced_pages_are_never_sent_or_filled_stale)
+/* Under FI_MR_ALLOCATED, fi_mr(3) wants a region closed while its pages are replaced. */
+static void replace_in_every_way(bool keeps_region)
 {
-    PAIR(.op_flags = FI_DELIVERY_COMPLETE);
+    PAIR(.op_flags = FI_DELIVERY_COMPLETE, .movable_pages = keeps_region);
     size_t size = MiB;
     char *out = map_pages(size), *in = map_pages(size);
     warm_up(out, in, size);
     struct region r = register_region(b, in, size, READ_WRITE);
     for (int turn = 0; turn < 2 * WAYS; turn++) {
+        if (!keeps_region) OK(fi_close(&r.mr->fid));
         replace_pages(turn % 2 ? in : out, size, turn / 2);
         fill(out, size, 100 + turn);
         send_and_compare(out, in, size);
         replace_pages(turn % 2 ? in : out, size, turn / 2);
-        fill(out, size, 200 + turn);
-        DONE(START(fi_write(a->ep, out, size, NULL, B, r.address, r.key, op)));
-        VERIFY(in, size, 200 + turn);
+        if (!keeps_region) r = register_region(b, in, size, READ_WRITE);
+        /* The first write asks for a grant, and the second can use it. */
+        for (int seed = 200 + turn; seed < 400; seed += 100) {
+            fill(out, size, seed);
+            DONE(START(fi_write(a->ep, out, size, NULL, B, r.address, r.key, op)));
+            VERIFY(in, size, seed);
+        }
     }
     OK(fi_close(&r.mr->fid));
 }
+
+CASE(replaced_pages_are_never_sent_or_filled_stale) { replace_in_every_way(true); }
+CASE(a_region_that_is_registered_again_has_the_new_pages) { replace_in_every_way(false); }
 
 CASE(a_heap_that_shrank_and_grew_is_never_sent_stale)
 {

@@ -29,6 +29,7 @@ cases! {
         a_byte_either_side_of_two_gib_arrives,
         untouched_read_only_and_file_backed_pages_can_be_sent,
         replaced_pages_are_never_sent_or_filled_stale,
+        a_region_that_is_registered_again_has_the_new_pages,
         a_heap_that_shrank_and_grew_is_never_sent_stale,
     }
     deaths {

@@ -23,7 +23,7 @@ struct fi_info *hints_for(struct spec spec)
     hints->rx_attr->op_flags = spec.op_flags & FI_COMPLETION;
     hints->domain_attr->threading = spec.threading ?: FI_THREAD_DOMAIN;
     hints->domain_attr->data_progress = spec.progress;
-    hints->domain_attr->mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
+    hints->domain_attr->mr_mode = FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | (spec.movable_pages ? 0 : FI_MR_ALLOCATED);
     return hints;
 }
 

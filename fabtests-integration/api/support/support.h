@@ -110,6 +110,7 @@ struct spec {
     size_t cq_size;
     bool selective, counters, disabled;
     bool datagrams;      /* FI_EP_DGRAM, and only its capabilities */
+    bool movable_pages;  /* no FI_MR_ALLOCATED, so the pages of an open region may be replaced */
     bool manual;         /* progress() leaves it alone */
     struct node *beside; /* shares this node's domain and address vector */
 };
