@@ -11,7 +11,7 @@ RUNNER = --config 'target."cfg(unix)".runner = ["ci/leave-out", "tests"]'
 # The jobs poll, so side by side they would only starve each other.
 INTEGRATION = RUST_TEST_THREADS=1 $(CARGO) test $(RUNNER) --locked --no-fail-fast -p fabtests-integration
 
-.PHONY: build demo lint test test-full test-unit test-device test-integration test-long test-miri test-arm test-tools
+.PHONY: build demo lint test test-full test-unit test-device test-integration test-long test-soak test-miri test-arm test-tools
 .NOTPARALLEL:
 
 build:
@@ -58,10 +58,10 @@ TEST_STEPS = test-tools lint test-unit test-device test-integration
 test:
 	@ci/leave-out allow $(MAKE) --no-print-directory $(TEST_STEPS)
 
-# That, and the tests that take minutes each.
-FULL_STEPS = $(TEST_STEPS) test-miri test-arm test-long
+# That, and the tests that take minutes each. It takes hours, so it goes on after a step has failed.
+FULL_STEPS = $(TEST_STEPS) test-soak test-miri test-arm test-long
 test-full:
-	@ci/leave-out allow $(MAKE) --no-print-directory $(FULL_STEPS)
+	@ci/leave-out allow $(MAKE) --no-print-directory --keep-going $(FULL_STEPS)
 
 lint:
 	$(CARGO) fmt --all --check
@@ -96,9 +96,14 @@ test-arm:
 test-integration: test-tools
 	$(INTEGRATION)
 
+# The clock ends these three, however fast they run, so they run side by side.
+SOAKS = a_long_soak_on_shared_memory a_long_soak_on_lossy_soft_roce a_rank_that_computes_for_2_minutes
+test-soak: test-tools
+	printf '%s\n' $(SOAKS) | xargs -P 0 -n 1 env $(INTEGRATION) -q --test faults --test lab_faults --test lab_mpi -- --ignored
+
 test-long: test-tools
 	$(CARGO) test --locked --no-fail-fast --workspace --exclude fabtests-integration --exclude verbs_device --exclude verbs_backend -- --ignored
-	$(INTEGRATION) -- --ignored
+	$(INTEGRATION) -- --ignored $(addprefix --skip ,$(SOAKS))
 
 # Runs each target of fuzz/ in turn. Coverage guides it on the stable toolchain; sanitizers do not.
 FUZZ_SECONDS ?= 600
