@@ -9,6 +9,7 @@ mod cluster;
 mod support;
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -23,7 +24,11 @@ use cluster::{CONFIG, Cluster, Node, RECEIVE, SEND, TestBuffer};
 use support::leak;
 
 static USED: AtomicUsize = AtomicUsize::new(0);
-static LIMIT: AtomicUsize = AtomicUsize::new(usize::MAX);
+
+thread_local! {
+    /// For the test's thread alone, since the harness allocates whenever another test starts or ends.
+    static LIMIT: Cell<usize> = const { Cell::new(usize::MAX) };
+}
 
 /// Growing a block needs room for both the old and the new, as in the worst real case.
 struct Limited;
@@ -31,7 +36,7 @@ struct Limited;
 // SAFETY: every block comes from `System` and goes back to it.
 unsafe impl GlobalAlloc for Limited {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        let take = |used| Some(used + layout.size()).filter(|&sum| sum <= LIMIT.load(Relaxed));
+        let take = |used| Some(used + layout.size()).filter(|&sum| sum <= LIMIT.get());
         let taken = USED.fetch_update(Relaxed, Relaxed, take);
         // SAFETY: the caller's promise.
         taken.map_or(std::ptr::null_mut(), |_| unsafe { System.alloc(layout) })
@@ -58,7 +63,7 @@ struct Squeeze {
 
 impl Drop for Squeeze {
     fn drop(&mut self) {
-        LIMIT.store(usize::MAX, Relaxed);
+        LIMIT.set(usize::MAX);
     }
 }
 
@@ -72,7 +77,7 @@ fn squeezed(scenario: impl Fn(&mut Cluster, Shared, Squeeze)) {
         cluster.send(1, 0, &TestBuffer::whole(&[]), 0, Flags::SILENT);
         cluster.nodes[0].receive(&TestBuffer::whole(&[]), 0, 0);
         cluster.wait(0, 1);
-        LIMIT.store(USED.load(Relaxed) + free, Relaxed);
+        LIMIT.set(USED.load(Relaxed) + free);
         scenario(&mut cluster, memory, Squeeze { free });
     }
 }
@@ -180,9 +185,9 @@ fn receives_are_refused_when_their_queue_cannot_grow() {
 #[test]
 fn reads_whose_replies_pile_up_are_refused_and_none_is_lost() {
     squeezed(|cluster, memory, squeeze| {
-        let limit = LIMIT.swap(usize::MAX, Relaxed);
+        let limit = LIMIT.replace(usize::MAX);
         cluster.nodes[0].regions.open(memory, 0, Flags::REMOTE_READ, Some(1)).unwrap();
-        LIMIT.store(limit, Relaxed);
+        LIMIT.set(limit);
         let read = |&context: &usize| {
             cluster.nodes[0].context.progress();
             let refusal = cluster.nodes[1].context.submit(&mut Request {
@@ -239,7 +244,7 @@ fn many_peers_may_fail_while_memory_is_out_and_every_operation_ends() {
     let _squeeze = Squeeze { free: 0 };
     // What the peers free must not come to the survivor's aid.
     peers.iter_mut().for_each(|peer| peer.context.close(std::time::Instant::now()));
-    LIMIT.store(0, Relaxed);
+    LIMIT.set(0);
     let mut failed = 0;
     until("every send to fail", || {
         node.context.progress();

@@ -18,9 +18,11 @@ fn every_adapter_carries_frames_by_ud_and_rc_and_reads_with_no_empty_write() {
         assert!(pair.read(3 << 20));
 
         let counted = fabric.counters();
-        assert!(counted.rc_sends > 1000 && counted.rdma_reads > 0, "{counted}");
+        assert!(counted.rc_sends > 1000, "{counted}");
         assert_eq!((counted.refusals, counted.not_ready, counted.no_receive_drops), (0, 0, 0));
-        assert_eq!(counted.zero_length_writes > 0, profile == Profile::SoftRoce);
+        assert_eq!(counted.zero_length_writes, 0);
+        // That is 6 chunks, and on Soft-RoCE a short read follows each.
+        assert_eq!(counted.rdma_reads, if profile == Profile::SoftRoce { 12 } else { 6 });
     });
 }
 
