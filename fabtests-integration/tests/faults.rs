@@ -163,7 +163,7 @@ fn intel_mpi_runs_260_ranks_with_a_64_mb_dev_shm() {
 #[ignore = "valgrind is slow"]
 fn valgrind_finds_no_error_or_leak_under_fabtests() {
     let both_ends = r#"
-        checked=(valgrind --error-exitcode=99 --leak-check=full
+        checked=(valgrind --error-exitcode=99 --leak-check=full --show-leak-kinds=definite,indirect
                  --errors-for-leak-kinds=definite,indirect "$@" -p rsmlx -s 127.0.0.1)
         "${checked[@]}" &
         until [[ -n $(ss -Hlntu) || ! -e /proc/$! ]]; do sleep 0.1; done
@@ -171,12 +171,13 @@ fn valgrind_finds_no_error_or_leak_under_fabtests() {
         wait $!"#;
     let programs = installed("fabtests").join("bin");
     // Several of the others pass uninitialised bytes themselves, to a socket or to libfabric.
+    // So would these without -v, which makes them fill their buffers.
     for (program, options) in [
         ("fi_rdm", ""),
         ("fi_rdm_tagged_pingpong", "-I 2 -v"),
-        ("fi_rma_bw", "-e rdm -o writedata -I 2"),
-        ("fi_rma_bw", "-e rdm -o read -I 2"),
-        ("fi_rdm_atomic", "-I 2 -o sum"),
+        ("fi_rma_bw", "-e rdm -o writedata -I 2 -v"),
+        ("fi_rma_bw", "-e rdm -o read -I 2 -v"),
+        ("fi_rdm_atomic", "-I 2 -o sum -v"),
     ] {
         let job = Job::shell(both_ends).arg(programs.join(program));
         let outcome = job.args(options.split_whitespace()).time_limit(600).run();
