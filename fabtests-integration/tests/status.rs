@@ -161,7 +161,8 @@ fn lines_between<'a>(outcome: &'a Outcome, first: &str, last: &str) -> Vec<&'a s
 fn a_stopped_rank_among_260_is_named_in_one_screen() {
     installed("apt");
     let commands = r#"
-        start all rsmlx run -- "${launch[@]}" -n 260 "$hang" --case stopped --scale 1 --all-pairs yes
+        job=(-n 260 "$hang" --case stopped --scale 1 --all-pairs yes)
+        start all rsmlx run --all-traffic -- "${launch[@]}" "${job[@]}"
         ready all 260
         settle all 259
         threads=$(grep -lx rsmlx-status /proc/[0-9]*/task/*/comm | sed 's/comm$/schedstat/')
