@@ -171,7 +171,7 @@ fn valgrind_finds_no_error_or_leak_under_fabtests() {
         wait $!"#;
     let programs = installed("fabtests").join("bin");
     // Several of the others pass uninitialised bytes themselves, to a socket or to libfabric.
-    // So would these without -v, which makes them fill their buffers.
+    // fi_rma_bw does so too unless it has -v, which makes a program fill its buffers.
     for (program, options) in [
         ("fi_rdm", ""),
         ("fi_rdm_tagged_pingpong", "-I 2 -v"),
