@@ -26,6 +26,16 @@ static int has_ended(FILE *command)
     return poll(&output, 1, 0) > 0;
 }
 
+/* Gives every rank the value of rank 0. Intel MPI can loop for ever over its own error codes when
+ * transfers fail inside MPI_Bcast, so this is no collective. */
+static void share(int *value)
+{
+    for (int to = 1; rank == 0 && to < ranks; to++)
+        MPI_Send(value, 1, MPI_INT, to, 1, WORLD);
+    if (rank != 0)
+        MPI_Recv(value, 1, MPI_INT, 0, 1, WORLD, MPI_STATUS_IGNORE);
+}
+
 int main(int argc, char **argv)
 {
     start(argc, argv, MPI_THREAD_SINGLE);
@@ -37,7 +47,7 @@ int main(int argc, char **argv)
     MPI_Barrier(WORLD);
     FILE *command = rank == 0 ? popen(option("--command"), "r") : NULL;
     CHECK(rank != 0 || command, "the command did not start");
-    for (int ended = 0; !ended; MPI_Bcast(&ended, 1, MPI_INT, 0, WORLD)) {
+    for (int ended = 0; !ended; share(&ended)) {
         exchange(round++);
         ended = command && has_ended(command);
     }
