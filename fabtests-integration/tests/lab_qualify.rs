@@ -134,10 +134,15 @@ END
             r#"qualify --programs ''; grep -c '^\$ .*FI_PROVIDER=tcp' rsmlx-qualify/baseline.log"#,
         ),
         before_baseline("sleep 1000 & touch /dev/shm/begun; wait", &interrupt),
+        before_baseline(
+            r#""$REAL" "$@" | grep -v PASS; exit 3"#,
+            r#"qualify --programs ''; grep -c '^\$ .*FI_PROVIDER=tcp' rsmlx-qualify/baseline.log"#,
+        ),
     ];
     let prefix = install("qualify-faults");
     let jobs = cases.map(|commands| as_an_installer(&prefix, Mpi::Mpich, &commands));
-    let [no_compiler, bypass, hang, picks_rsmlx, ctrl_c] = &lab::run("qualify-faults", &jobs)[..]
+    let [no_compiler, bypass, hang, picks_rsmlx, ctrl_c, never_ends] =
+        &lab::run("qualify-faults", &jobs)[..]
     else {
         unreachable!("each job has an outcome");
     };
@@ -151,4 +156,6 @@ END
     assert!(figures(hang).iter().all(|row| matches!(row[..], [Some(_), None, None])), "{hang}");
     assert_measured_both(picks_rsmlx.assert_printed("report.txt\n1\n"));
     ctrl_c.assert_passed().assert_printed("status 130\n1\n");
+    never_ends.assert_printed("unclean baseline\n").assert_printed("report.txt\n1\n");
+    assert_measured_both(never_ends);
 }

@@ -8,7 +8,7 @@ pub fn used_rsmlx(output: &str) -> bool {
     [&["shm_sent"], BY_RDMA, BY_TCP].iter().any(|counters| total(output, counters) > 0)
 }
 
-fn finished(output: &str, program: &str) -> Ending {
+pub fn finished(output: &str, program: &str) -> Ending {
     let passed = output.contains(&format!("PASS {program}"));
     passed.then_some(()).ok_or_else(|| "the program did not report a pass".into())
 }
@@ -25,9 +25,8 @@ pub fn judge_job(output: &str, program: &str, counters: &[&str]) -> Ending {
     }
 }
 
-/// The program passed, and rsmlx carried nothing.
-pub fn judge_baseline(output: &str, program: &str) -> Ending {
-    finished(output, program)?;
+/// rsmlx counted nothing.
+pub fn judge_baseline(output: &str) -> Ending {
     if used_rsmlx(output) { Err("the MPI sent its messages through rsmlx".into()) } else { Ok(()) }
 }
 
@@ -45,7 +44,7 @@ mod tests {
         let fell_back = Err("7 messages fell back from RDMA to TCP".into());
         assert_eq!(judge_job(&format!("{ON_UD}{ON_TCP}"), "p2p", BY_RDMA), fell_back);
         assert_eq!(judge_job(ON_TCP, "p2p", BY_TCP), Ok(()));
-        assert!(judge_job(ON_UD, "p2p", BY_TCP).is_err() && judge_baseline(ON_TCP, "p2p").is_err());
+        assert!(judge_job(ON_UD, "p2p", BY_TCP).is_err() && judge_baseline(ON_TCP).is_err());
     }
 
     #[test]
@@ -57,8 +56,8 @@ mod tests {
     }
 
     #[test]
-    fn a_baseline_needs_a_pass_and_no_traffic_on_any_path() {
-        let verdicts = ["", "PASS p2p", IDLE, LOCAL, ON_UD].map(|it| judge_baseline(it, "p2p"));
-        assert_eq!(verdicts.map(|it| it.is_ok()), [false, true, true, false, false]);
+    fn a_baseline_has_no_traffic_on_any_path() {
+        let verdicts = ["PASS p2p", IDLE, LOCAL, ON_UD].map(judge_baseline);
+        assert_eq!(verdicts.map(|it| it.is_ok()), [true, true, false, false]);
     }
 }

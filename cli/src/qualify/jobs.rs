@@ -99,16 +99,20 @@ impl Jobs {
         }
         self.without_rsmlx.apply(&mut job);
         let (mut ending, mut output) = launch(session, BASELINE, &job, limit)?;
-        if counters::used_rsmlx(&output) {
+        // MPICH on UCX can hang as it ends. If rank 0 does, it has printed its figures and no
+        // counters, so nothing says what carried the messages.
+        let is_unproven =
+            Figures::parse(&output).is_ok() && counters::finished(&output, SPEED).is_err();
+        if is_unproven || counters::used_rsmlx(&output) {
             // libfabric finds an installed plugin unasked. Ruling it out from the start would keep
             // an MPI that reads `FI_PROVIDER` from making its usual choice.
             let others = excluding_rsmlx(variable("FI_PROVIDER"));
             job.args(["--setenv", &format!("FI_PROVIDER={others}")]);
             (ending, output) = launch(session, BASELINE, &job, limit)?;
         }
-        // MPICH on UCX can hang as it ends. Rank 0 has then printed its figures, and its counters.
-        let figures = counters::judge_baseline(&output, SPEED).and(Figures::parse(&output));
+        let figures = counters::judge_baseline(&output).and(Figures::parse(&output));
         let otherwise = if figures.is_ok() { "unclean" } else { "no data" };
+        let ending = ending.and(counters::finished(&output, SPEED));
         let ending = ending.and(figures.as_ref().map(drop).map_err(String::clone));
         session.report.verdict_or(otherwise, BASELINE, ending)?;
         Ok(figures.ok())

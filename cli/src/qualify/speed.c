@@ -80,8 +80,10 @@ static double measure(int length, int window, int answer_length)
     return samples[SAMPLES / 2];
 }
 
+/* A figure appears only once both ranks have checked their data. */
 static void print_figure(const char *name, int length, double value)
 {
+    MPI_Barrier(WORLD);
     if (rank == 0)
         printf("figure %s-%d %g\n", name, length, value);
     fflush(stdout);
