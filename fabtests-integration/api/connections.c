@@ -290,6 +290,39 @@ CASE(connections_between_two_domains_keep_their_messages_apart)
     close_both();
 }
 
+/* Only fi_cq_read can take the fast path. A receive of tag 0 waits throughout, and must take nothing. */
+CASE(an_untagged_message_is_reported_alike_on_the_fast_and_the_general_path)
+{
+    open_both();
+    struct pair pair = connect_pair();
+    char *sent = patterned(8, 1), other[8];
+    struct op *tagged = RECEIVE(pair.server, other, sizeof other, 0);
+    for (int i = 0; i < 8; i++) {
+        bool is_fast = i & 1, has_data = i & 2, fits = i & 4;
+        size_t room = fits ? 8 : 5;
+        char *got = blank(room);
+        struct op *arrival = START(fi_recv(pair.server, got, room, NULL, 0, op));
+        POST(has_data ? fi_injectdata(pair.client, sent, 8, 42, 0) : fi_inject(pair.client, sent, 8, 0));
+        UNTIL(arrival->state == ENDED, ({
+            struct fi_cq_tagged_entry entry;
+            ssize_t count = is_fast ? fi_cq_read(server.node.cq, &entry, 1) : 0;
+            if (count == 1) record_success(&server.node, &entry);
+            else if (count != -FI_EAGAIN) poll_node(&server.node);
+            poll_side(&client);
+        }));
+        event seen = FAILS(arrival, fits ? 0 : FI_ETRUNC);
+        EQ(seen.flags, FI_MSG | FI_RECV | (has_data ? FI_REMOTE_CQ_DATA : 0));
+        EQ(seen.len, room);
+        EQ(seen.data, has_data ? 42 : 0);
+        CHECK(memcmp(got, sent, room) == 0);
+        free(got);
+    }
+    ended(SEND(pair.client, sent, 3, 0), 0);
+    EQ(ended(tagged, 0).len, 3);
+    free(sent);
+    close_pair(pair), close_both();
+}
+
 CASE(an_access_is_reported_to_the_connection_that_it_came_through)
 {
     open_both();

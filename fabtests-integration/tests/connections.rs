@@ -10,6 +10,7 @@ cases! {
         data_goes_with_a_request_its_acceptance_and_its_rejection,
         a_request_that_nobody_will_answer_is_refused,
         connections_between_two_domains_keep_their_messages_apart,
+        an_untagged_message_is_reported_alike_on_the_fast_and_the_general_path,
         an_access_is_reported_to_the_connection_that_it_came_through,
         a_shutdown_ends_all_that_is_outstanding_and_spares_other_connections,
         a_closed_endpoint_leaves_no_event_and_no_completion,

@@ -17,24 +17,38 @@ use crate::request::Request;
 use crate::state::{Config, Connection, ConnectionId, Observer, Operation, Service, Stage, State};
 use crate::wire::{Envelope, Frame, HAS_DATA, kind};
 
-/// The fast path of receiving, as [`eager::try_deliver`] is for other contexts.
+/// The fast path of receiving, as [`eager::try_deliver`] is for other contexts. It takes untagged
+/// messages too, which are what most programs send on a connection.
 #[inline(always)]
 pub fn try_deliver(state: &mut State, read: &mut CqRead, from: Peer, bytes: &[u8]) -> Option<Flow> {
     state.service.connections()?;
     let frame = Frame::new(bytes).ok()?;
-    let is_tagged = (frame.kind, frame.flags & !HAS_DATA) == (kind::EAGER, Space::Tagged as u8);
-    is_tagged.then(|| deliver(state, read, from, bytes))?
+    let is_in = |space| (frame.kind, frame.flags & !HAS_DATA) == (kind::EAGER, space as u8);
+    if is_in(Space::Tagged) {
+        return deliver(state, read, Flags::TAGGED, from, bytes);
+    }
+    is_in(Space::Untagged).then(|| deliver(state, read, Flags::MESSAGE, from, bytes))?
 }
 
 #[inline(always)]
-fn deliver(state: &mut State, read: &mut CqRead, from: Peer, bytes: &[u8]) -> Option<Flow> {
+fn deliver(
+    state: &mut State,
+    read: &mut CqRead,
+    class: Flags,
+    from: Peer,
+    bytes: &[u8],
+) -> Option<Flow> {
     let source = state.peers[from].source;
     let connection = state.service.connection(ConnectionId::of_source(source)).ok()?;
     (connection.stage == Stage::Established && connection.remote?.0 == from).then_some(())?;
     let needed = state.reporter.connections[connection.id.index()].direct(read)?;
     let mut receives = connection.receives.lock();
-    let is_full = read.push(eager::deliver(&mut receives, source, bytes, needed)?);
-    Some(if is_full || !receives.has_posted(Space::Tagged) { Flow::Stop } else { Flow::Continue })
+    let is_full = read.push(eager::deliver(&mut receives, class, source, bytes, needed)?);
+    Some(if is_full || !receives.has_posted(Space::of(class)) {
+        Flow::Stop
+    } else {
+        Flow::Continue
+    })
 }
 
 impl Protocols {

@@ -139,24 +139,34 @@ pub fn try_deliver(
     let (source, mut receives) = (state.peers[from].who.endpoint, state.receives.lock());
     frames.lend(
         #[inline(always)]
-        |bytes| match deliver(&mut receives, source, bytes, needed).map(|entry| read.push(entry)) {
-            Some(false) if receives.has_posted(Space::Tagged) => Flow::Continue,
-            Some(_) => Flow::Stop,
-            None => Flow::Decline,
+        |bytes| {
+            let entry = deliver(&mut receives, Flags::TAGGED, source, bytes, needed);
+            match entry.map(|entry| read.push(entry)) {
+                Some(false) if receives.has_posted(Space::Tagged) => Flow::Continue,
+                Some(_) => Flow::Stop,
+                None => Flow::Decline,
+            }
         },
     )
 }
 
+/// `class` is [`Flags::TAGGED`] or [`Flags::MESSAGE`], and a frame of any other is declined.
 #[inline(always)]
-pub fn deliver(receives: &mut Receives, source: u64, bytes: &[u8], needed: Flags) -> Option<Entry> {
-    let mut frame = Frame::new(bytes).ok()?;
-    if (frame.kind, frame.flags & !HAS_DATA) != (kind::EAGER, Space::Tagged as u8) {
+pub fn deliver(
+    receives: &mut Receives,
+    class: Flags,
+    source: u64,
+    bytes: &[u8],
+    needed: Flags,
+) -> Option<Entry> {
+    let (mut frame, space) = (Frame::new(bytes).ok()?, Space::of(class));
+    if (frame.kind, frame.flags & !HAS_DATA) != (kind::EAGER, space as u8) {
         return None;
     }
     let summary = Summary::new(source, frame.envelope().ok()?, frame.body.len());
-    let (buffer, context) = receives.take_tagged(summary.label, summary.len, needed)?;
+    let (buffer, context) = receives.take_plain(space, summary.label, summary.len, needed)?;
     buffer.fill_from_frame(frame.body);
-    Some(summary.entry(context, Flags::TAGGED | Flags::RECEIVE))
+    Some(summary.entry(context, class | Flags::RECEIVE))
 }
 
 /// The general path.

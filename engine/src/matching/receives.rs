@@ -189,17 +189,17 @@ impl Receives {
         self.posted[Space::Tagged as usize].queue.push((pattern, receive));
     }
 
-    /// The buffer and context of the oldest receive for a tagged message, if it has the flags
-    /// `needed`, no options, and one buffer that holds `len`.
+    /// The buffer and context of the oldest receive for a message, if it has the flags `needed`,
+    /// no options, and one buffer that holds `len`.
     #[inline(always)]
-    pub(crate) fn take_tagged(
+    pub(crate) fn take_plain(
         &mut self,
+        space: Space,
         label: Label,
         len: usize,
         needed: Flags,
     ) -> Option<(Destination<'static>, usize)> {
-        let posted = &mut self.posted[Space::Tagged as usize];
-        posted.take_part(
+        self.posted[space as usize].take_part(
             label,
             #[inline(always)]
             |receive| match receive {
